@@ -1,0 +1,70 @@
+#include "cpu/backend.h"
+
+#include "base/machine.h"
+#include "base/pages.h"
+#include "cpu/event.h"
+#include "cpu/kernels/isa.h"
+#include "cpu/launch.h"
+#include "cpu/stream.h"
+#include "hetra/version.h"
+
+#define DLPACK_CPU 1
+
+static int32_t device_count(void) { return 1; }
+
+static hetra_status device_properties(int32_t device, hetra_device_properties *properties) {
+  (void)device;
+  hetra_processor_name(properties->name, sizeof properties->name);
+  properties->total_memory = hetra_total_memory();
+  properties->core_count = hetra_usable_cpus();
+  return HETRA_OK;
+}
+
+static hetra_status allocate(int32_t device, int64_t size, void **buffer) {
+  (void)device;
+  return hetra_pages_allocate(size, buffer);
+}
+
+static void free_buffer(int32_t device, void *buffer, int64_t size) {
+  (void)device;
+  hetra_pages_free(buffer, size);
+}
+
+static hetra_status row_kernel(hetra_row_kernel *kernel, const char **name) {
+  const hetra_isa *isa;
+  HETRA_TRY(hetra_isa_select(&isa));
+  *kernel = isa->row;
+  *name = isa->name;
+  return HETRA_OK;
+}
+
+const hetra_backend hetra_cpu_backend = {
+    .struct_size = sizeof(hetra_backend),
+    .abi = HETRA_BACKEND_ABI,
+    .flags = HETRA_BACKEND_SYNCHRONOUS | HETRA_BACKEND_SET_DEVICE | HETRA_BACKEND_HOST_ACCESSIBLE,
+    .name = "cpu",
+    .version = HETRA_VERSION_STRING,
+    .communication_library = "shm",
+    .dlpack_type = DLPACK_CPU,
+    .device_count = device_count,
+    .device_properties = device_properties,
+    .device_start = hetra_cpu_device_start,
+    .device_synchronize = hetra_cpu_device_synchronize,
+    .allocate = allocate,
+    .free = free_buffer,
+    .stream_create = hetra_cpu_stream_create,
+    .stream_destroy = hetra_cpu_stream_destroy,
+    .stream_submit = hetra_cpu_stream_submit,
+    .stream_query = hetra_cpu_stream_query,
+    .stream_synchronize = hetra_cpu_stream_synchronize,
+    .stream_reset = hetra_cpu_stream_reset,
+    .event_create = hetra_cpu_event_create,
+    .event_destroy = hetra_cpu_event_destroy,
+    .event_record = hetra_cpu_event_record,
+    .event_query = hetra_cpu_event_query,
+    .event_synchronize = hetra_cpu_event_synchronize,
+    .stream_wait_event = hetra_cpu_stream_wait_event,
+    .event_elapsed = hetra_cpu_event_elapsed,
+    .kernel_launch = hetra_cpu_kernel_launch,
+    .row_kernel = row_kernel,
+};

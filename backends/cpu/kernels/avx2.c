@@ -1,0 +1,118 @@
+// The primitives of block.h for AVX2 with F16C.
+//
+// f32 and f16 lie in the lanes in order. For bf16, each pair of vectors holds the even and the odd
+// elements of 16, which a shift and a mask separate with no shuffle.
+#include <immintrin.h>
+
+#include "cpu/kernels/block.h"
+
+typedef struct block {
+  __m256 v[4];
+} block;
+
+#define UNROLLED _Pragma("GCC unroll 4")
+#define EACH_VECTOR UNROLLED for (int64_t i = 0; i < 4; i++)
+#define EACH_PAIR UNROLLED for (int64_t i = 0; i < 4; i += 2)
+
+HETRA_INLINE __m256 high_halves(__m256i words) {
+  return _mm256_castsi256_ps(_mm256_and_si256(words, _mm256_set1_epi32(~0xffff)));
+}
+
+// Leaves the nearest even bf16 in the high half of each lane.
+HETRA_INLINE __m256i round_to_high_halves(__m256 value) {
+  __m256i bits = _mm256_castps_si256(value);
+  __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+  return _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
+}
+
+HETRA_INLINE __m128i to_f16(__m256 value) { return _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT); }
+
+HETRA_INLINE block block_splat(float value) {
+  block out;
+  EACH_VECTOR out.v[i] = _mm256_set1_ps(value);
+  return out;
+}
+
+HETRA_INLINE block block_add(block a, block b) {
+  EACH_VECTOR a.v[i] = _mm256_add_ps(a.v[i], b.v[i]);
+  return a;
+}
+
+HETRA_INLINE block block_multiply(block a, block b) {
+  EACH_VECTOR a.v[i] = _mm256_mul_ps(a.v[i], b.v[i]);
+  return a;
+}
+
+HETRA_INLINE block block_load(hetra_dtype dtype, const void *from) {
+  block out;
+  if (dtype == HETRA_F32) {
+    EACH_VECTOR out.v[i] = _mm256_loadu_ps((const float *)from + 8 * i);
+  } else if (dtype == HETRA_F16) {
+    EACH_VECTOR out.v[i] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i_u *)from + i));
+  } else {
+    EACH_PAIR {
+      __m256i words = _mm256_loadu_si256((const __m256i_u *)from + i / 2);
+      out.v[i] = _mm256_castsi256_ps(_mm256_slli_epi32(words, 16));
+      out.v[i + 1] = high_halves(words);
+    }
+  }
+  return out;
+}
+
+HETRA_INLINE __m256 in_order(__m256 shuffled) {
+  return _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(shuffled), 0xd8));
+}
+
+HETRA_INLINE block block_load_f32(hetra_dtype dtype, const void *from) {
+  block in = block_load(HETRA_F32, from), out;
+  if (dtype != HETRA_BF16) return in;
+  EACH_VECTOR {
+    __m256 is_nan = _mm256_cmp_ps(in.v[i], in.v[i], _CMP_UNORD_Q);
+    in.v[i] = _mm256_blendv_ps(in.v[i], _mm256_set1_ps(__builtin_nanf("")), is_nan);
+  }
+  EACH_PAIR {
+    out.v[i] = in_order(_mm256_shuffle_ps(in.v[i], in.v[i + 1], 0x88));
+    out.v[i + 1] = in_order(_mm256_shuffle_ps(in.v[i], in.v[i + 1], 0xdd));
+  }
+  return out;
+}
+
+HETRA_INLINE block block_round(hetra_dtype dtype, block value) {
+  if (dtype == HETRA_F16) {
+    EACH_VECTOR value.v[i] = _mm256_cvtph_ps(to_f16(value.v[i]));
+  } else if (dtype == HETRA_BF16) {
+    EACH_VECTOR value.v[i] = high_halves(round_to_high_halves(value.v[i]));
+  }
+  return value;
+}
+
+HETRA_INLINE block block_store(hetra_dtype dtype, void *to, block value) {
+  if (dtype == HETRA_F32) {
+    EACH_VECTOR _mm256_storeu_ps((float *)to + 8 * i, value.v[i]);
+  } else if (dtype == HETRA_F16) {
+    EACH_VECTOR _mm_storeu_si128((__m128i_u *)to + i, to_f16(value.v[i]));
+  } else {
+    EACH_PAIR {
+      __m256i even = _mm256_srli_epi32(round_to_high_halves(value.v[i]), 16);
+      __m256i odd = round_to_high_halves(value.v[i + 1]);
+      _mm256_storeu_si256((__m256i_u *)to + i / 2, _mm256_blend_epi16(even, odd, 0xaa));
+    }
+  }
+  return block_round(dtype, value);
+}
+
+HETRA_INLINE float fold_vector(__m256 value) {
+  __m128 four = _mm_add_ps(_mm256_castps256_ps128(value), _mm256_extractf128_ps(value, 1));
+  __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+  return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+}
+
+HETRA_INLINE float block_fold(hetra_dtype dtype, block value) {
+  __m256 a = _mm256_add_ps(value.v[0], value.v[2]), b = _mm256_add_ps(value.v[1], value.v[3]);
+  // Folding in halves meets an even element with an odd one only at the last step.
+  return dtype == HETRA_BF16 ? fold_vector(a) + fold_vector(b) : fold_vector(_mm256_add_ps(a, b));
+}
+
+#include "cpu/kernels/row.h"
+
+const hetra_isa hetra_isa_avx2 = {"avx2", row_kernel};

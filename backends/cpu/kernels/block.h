@@ -1,0 +1,26 @@
+// The vocabulary in which kernels are written. A block is 32 consecutive elements widened to f32.
+//
+// Which lane holds which element is the instruction set's choice, and may depend on the dtype: so
+// the functions that care are told it, always as a constant. Before including the kernels, an
+// instruction set defines the type `block` and these:
+//
+//   block block_splat(float value)
+//   block block_add(block a, block b), block_multiply(block a, block b)    never fused
+//   block block_load(hetra_dtype dtype, const void *from)
+//   block block_load_f32(hetra_dtype dtype, const void *from)   f32 elements, in `dtype`'s lanes
+//   block block_round(hetra_dtype dtype, block value)           to nearest even
+//   block block_store(hetra_dtype dtype, void *to, block value) rounds, and returns what it stored
+//   float block_fold(hetra_dtype dtype, block value)            adds the halves until one is left
+//
+// Rounding to bf16 need not allow for a NaN whose low 16 bits are set. Arithmetic on widened bf16
+// makes none, and block_load_f32 must let none in.
+#ifndef HETRA_CPU_KERNELS_BLOCK_H
+#define HETRA_CPU_KERNELS_BLOCK_H
+
+#include "cpu/kernels/isa.h"
+
+#define BLOCK 32
+
+HETRA_INLINE int64_t size_of(hetra_dtype dtype) { return dtype == HETRA_F32 ? 4 : 2; }
+
+#endif

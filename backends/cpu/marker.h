@@ -1,0 +1,33 @@
+// A marker is one version of an event: it finishes once, at some time, well or with a failure.
+#ifndef HETRA_CPU_MARKER_H
+#define HETRA_CPU_MARKER_H
+
+#include "base/common.h"
+
+typedef struct hetra_marker hetra_marker;
+
+// Both constructors return NULL when out of memory. They use `spare` in place of new memory if the
+// caller's reference to it, which stays the caller's, is the only one.
+
+// A marker that someone will finish.
+hetra_marker *hetra_marker_create(hetra_marker *spare);
+
+// A marker that is finished once `first` and `second` are, and no earlier than now. Any argument
+// may be NULL.
+hetra_marker *hetra_marker_join(hetra_marker *first, hetra_marker *second, hetra_marker *spare);
+
+// Both accept NULL.
+hetra_marker *hetra_marker_retain(hetra_marker *marker);
+void hetra_marker_release(hetra_marker *marker);
+
+// A failure takes this thread's message with it.
+void hetra_marker_finish(hetra_marker *marker, hetra_status outcome);
+
+// Both report the marker's failure once it has finished.
+HETRA_MUST_CHECK hetra_status hetra_marker_query(hetra_marker *marker, bool *done);
+HETRA_MUST_CHECK hetra_status hetra_marker_wait(hetra_marker *marker, int64_t spin);
+
+// When it finished, which it must have.
+int64_t hetra_marker_time(const hetra_marker *marker);
+
+#endif

@@ -1,0 +1,283 @@
+#include "cpu/queue.h"
+
+#include "base/error.h"
+#include "base/heap.h"
+#include "base/thread.h"
+#include "base/wait.h"
+
+// Tasks lie end to end in chunks, each followed by its argument. The worker hands a chunk back once
+// it has run all of it, so a warm queue allocates nothing.
+#define CHUNK_BYTES 16384
+
+typedef struct chunk {
+  struct chunk *next;
+  alignas(64) char bytes[CHUNK_BYTES];
+} chunk;
+
+typedef struct record {
+  hetra_task task;
+  size_t size;  // with the argument and padding; 0 says that the next record is in the next chunk
+  alignas(16) char argument[];
+} record;
+
+struct hetra_queue {
+  hetra_references references;  // the stream, the worker, and anyone walking the list
+  hetra_queue *older;           // in the list of all queues
+  uint64_t number;              // which falls along that list
+  int32_t device;
+
+  // The submitters' side.
+  alignas(HETRA_CACHE_LINE) hetra_lock lock;
+  chunk *tail, *spares;
+  size_t tail_used;
+  bool has_worker;
+  hetra_thread worker;
+
+  // Storing `submitted` publishes the records before it.
+  alignas(HETRA_CACHE_LINE) _Atomic uint64_t submitted;
+  atomic_bool closed;
+  hetra_bell work;
+
+  // The worker's side. Storing `completed` publishes what those tasks wrote.
+  alignas(HETRA_CACHE_LINE) _Atomic uint64_t completed;
+  hetra_bell progress;
+  _Atomic(hetra_failure *) failure;  // others take the lock to read through it
+  chunk *head;
+};
+
+static hetra_lock list_lock;
+static hetra_queue *newest;
+static uint64_t queues_made;
+
+static HETRA_THREAD_LOCAL hetra_queue *served;  // by this thread
+
+static void free_chunks(chunk *first) {
+  for (chunk *next; first; first = next) {
+    next = first->next;
+    hetra_heap_free(first);
+  }
+}
+
+static void release(hetra_queue *queue) {
+  hetra_lock_acquire(&list_lock);
+  bool last = hetra_reference_drop(&queue->references);
+  if (last) {
+    hetra_queue **link = &newest;
+    while (*link != queue) link = &(*link)->older;
+    *link = queue->older;
+  }
+  hetra_lock_release(&list_lock);
+  if (!last) return;
+  free_chunks(queue->head);
+  free_chunks(queue->spares);
+  hetra_failure_release(atomic_load(&queue->failure));
+  hetra_heap_free(queue);
+}
+
+hetra_status hetra_queue_create(int32_t device, hetra_queue **queue) {
+  hetra_queue *created = HETRA_NEW(hetra_queue);
+  if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
+  atomic_init(&created->references, 1);
+  created->device = device;
+  hetra_lock_acquire(&list_lock);
+  created->older = newest;
+  created->number = ++queues_made;
+  newest = created;
+  hetra_lock_release(&list_lock);
+  *queue = created;
+  return HETRA_OK;
+}
+
+static bool is_idle(hetra_queue *queue) {
+  uint64_t submitted = atomic_load(&queue->submitted);
+  return atomic_load(&queue->completed) >= submitted;
+}
+
+void hetra_queue_destroy(hetra_queue *queue) {
+  atomic_store(&queue->closed, true);
+  hetra_bell_ring(&queue->work);
+  // An idle worker is about to exit, and joining it leaves nothing behind for leak checkers.
+  if (queue->has_worker) (is_idle(queue) ? hetra_thread_join : hetra_thread_detach)(queue->worker);
+  release(queue);
+}
+
+// ---- The worker
+
+static void run(hetra_queue *queue, record *task) {
+  // Relaxed: only this thread changes it.
+  hetra_status status =
+      hetra_failure_raise(atomic_load_explicit(&queue->failure, memory_order_relaxed));
+  if (status == HETRA_OK && task->task.run) {
+    status = hetra_call_user(task->task.run, task->argument);
+    if (status != HETRA_OK) atomic_store(&queue->failure, hetra_failure_capture(status));
+  }
+  if (task->task.finish) task->task.finish(task->argument, status);
+}
+
+static void recycle_head(hetra_queue *queue) {
+  chunk *used = queue->head;
+  queue->head = used->next;
+  hetra_lock_acquire(&queue->lock);
+  used->next = queue->spares;
+  queue->spares = used;
+  hetra_lock_release(&queue->lock);
+}
+
+typedef struct worker_state {
+  hetra_queue *queue;
+  uint64_t done;
+} worker_state;
+
+static bool has_news(void *context) {
+  worker_state *state = context;
+  return atomic_load(&state->queue->submitted) != state->done || atomic_load(&state->queue->closed);
+}
+
+static void *work(void *argument) {
+  hetra_queue *queue = served = argument;
+  worker_state state = {queue, 0};
+  hetra_worker_begin();
+  for (size_t offset = 0;;) {
+    hetra_wait(&queue->work, has_news, &state, hetra_local_spin(), HETRA_FOREVER);
+    uint64_t submitted = atomic_load(&queue->submitted);
+    if (state.done == submitted) break;
+    while (state.done < submitted) {
+      if (((record *)(queue->head->bytes + offset))->size == 0) {
+        recycle_head(queue);
+        offset = 0;
+      }
+      record *task = (record *)(queue->head->bytes + offset);
+      offset += task->size;
+      run(queue, task);
+      atomic_store(&queue->completed, ++state.done);
+      hetra_bell_ring(&queue->progress);
+    }
+  }
+  hetra_worker_end();
+  served = NULL;
+  release(queue);
+  return NULL;
+}
+
+// ---- Submitting
+
+static hetra_status add_chunk(hetra_queue *queue) {
+  chunk *fresh = queue->spares ? queue->spares : HETRA_NEW(chunk);
+  if (!fresh) return HETRA_ERROR_OUT_OF_MEMORY;
+  queue->spares = fresh->next;
+  fresh->next = NULL;
+  if (queue->tail) {
+    ((record *)(queue->tail->bytes + queue->tail_used))->size = 0;
+    queue->tail->next = fresh;
+  } else {
+    queue->head = fresh;
+  }
+  queue->tail = fresh;
+  queue->tail_used = 0;
+  return HETRA_OK;
+}
+
+static hetra_status append(hetra_queue *queue, hetra_task task, const void *argument, size_t size) {
+  if (HETRA_UNLIKELY(!queue->has_worker)) {
+    HETRA_TRY(hetra_thread_start("hetra-stream", work, queue, &queue->worker));
+    hetra_reference_add(&queue->references);
+    queue->has_worker = true;
+  }
+  // Whole lines, so that writing a record does not take the one before it from the worker.
+  size_t record_size = (sizeof(record) + size + 63) & ~(size_t)63;
+  if (!queue->tail || queue->tail_used + record_size + sizeof(record) > CHUNK_BYTES) {
+    HETRA_TRY(add_chunk(queue));
+  }
+  record *slot = (record *)(queue->tail->bytes + queue->tail_used);
+  slot->task = task;
+  slot->size = record_size;
+  if (size) memcpy(slot->argument, argument, size);
+  queue->tail_used += record_size;
+  atomic_fetch_add(&queue->submitted, 1);
+  return HETRA_OK;
+}
+
+hetra_status hetra_queue_submit(hetra_queue *queue, hetra_task task, void *argument, size_t size) {
+  hetra_lock_acquire(&queue->lock);
+  hetra_status status = append(queue, task, argument, size);
+  hetra_lock_release(&queue->lock);
+  if (status == HETRA_OK) {
+    hetra_bell_ring(&queue->work);
+  } else if (task.finish) {
+    task.finish(argument, status);
+  }
+  return status;
+}
+
+// ---- Waiting
+
+static hetra_status report(hetra_queue *queue) {
+  if (HETRA_LIKELY(!atomic_load(&queue->failure))) return HETRA_OK;
+  hetra_lock_acquire(&queue->lock);
+  hetra_status status = hetra_failure_raise(atomic_load(&queue->failure));
+  hetra_lock_release(&queue->lock);
+  return status;
+}
+
+hetra_status hetra_queue_query(hetra_queue *queue, bool *idle) {
+  bool drained = is_idle(queue);
+  if (drained) HETRA_TRY(report(queue));
+  *idle = drained;
+  return HETRA_OK;
+}
+
+static bool has_caught_up(void *context) {
+  worker_state *target = context;
+  return atomic_load(&target->queue->completed) >= target->done;
+}
+
+static hetra_status refuse_own_worker(const hetra_queue *queue) {
+  if (served != queue) return HETRA_OK;
+  return HETRA_FAIL(HETRA_ERROR_INVALID_STATE,
+                    "a stream's own work cannot wait for that stream, which is waiting for it");
+}
+
+hetra_status hetra_queue_synchronize(hetra_queue *queue) {
+  HETRA_TRY(refuse_own_worker(queue));
+  worker_state target = {queue, atomic_load(&queue->submitted)};
+  hetra_wait(&queue->progress, has_caught_up, &target, hetra_local_spin(), HETRA_FOREVER);
+  return report(queue);
+}
+
+static void forget_failure(void *argument, hetra_status outcome) {
+  (void)outcome;
+  hetra_queue *queue = *(hetra_queue **)argument;
+  if (served != queue) return;  // it could not be submitted
+  hetra_lock_acquire(&queue->lock);
+  hetra_failure_release(atomic_exchange(&queue->failure, NULL));
+  hetra_lock_release(&queue->lock);
+}
+
+hetra_status hetra_queue_reset(hetra_queue *queue) {
+  HETRA_TRY(refuse_own_worker(queue));
+  hetra_task task = {.finish = forget_failure};
+  HETRA_TRY(hetra_queue_submit(queue, task, &queue, sizeof(hetra_queue *)));
+  return hetra_queue_synchronize(queue);
+}
+
+// The device's newest queue that is numbered below `limit`, with a reference; or NULL.
+static hetra_queue *next_below(int32_t device, uint64_t limit) {
+  hetra_lock_acquire(&list_lock);
+  hetra_queue *queue = newest;
+  while (queue && (queue->number >= limit || queue->device != device)) queue = queue->older;
+  if (queue) hetra_reference_add(&queue->references);
+  hetra_lock_release(&list_lock);
+  return queue;
+}
+
+hetra_status hetra_queue_synchronize_all(int32_t device) {
+  hetra_status result = HETRA_OK;
+  hetra_queue *queue;
+  for (uint64_t limit = UINT64_MAX; (queue = next_below(device, limit)); release(queue)) {
+    limit = queue->number;
+    // The last failure, since that is the one whose message stands.
+    hetra_status status = hetra_queue_synchronize(queue);
+    if (status != HETRA_OK) result = status;
+  }
+  return result;
+}

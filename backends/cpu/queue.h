@@ -1,0 +1,25 @@
+// An asynchronous stream: an unbounded queue of tasks, and a worker that starts with the first.
+#ifndef HETRA_CPU_QUEUE_H
+#define HETRA_CPU_QUEUE_H
+
+#include "base/common.h"
+#include "hetra/stream.h"
+
+typedef struct hetra_queue hetra_queue;
+
+HETRA_MUST_CHECK hetra_status hetra_queue_create(int32_t device, hetra_queue **queue);
+
+// Does not wait for queued tasks, which still run.
+void hetra_queue_destroy(hetra_queue *queue);
+
+// As the back-end table describes them, except that a task's `run` may be NULL.
+HETRA_MUST_CHECK hetra_status hetra_queue_submit(hetra_queue *queue, hetra_task task,
+                                                 void *argument, size_t size);
+HETRA_MUST_CHECK hetra_status hetra_queue_query(hetra_queue *queue, bool *idle);
+HETRA_MUST_CHECK hetra_status hetra_queue_synchronize(hetra_queue *queue);
+HETRA_MUST_CHECK hetra_status hetra_queue_reset(hetra_queue *queue);
+
+// Waits for every queue of the device, destroyed ones with work left included.
+HETRA_MUST_CHECK hetra_status hetra_queue_synchronize_all(int32_t device);
+
+#endif

@@ -1,0 +1,29 @@
+// The CPU's streams: a queue, or the inline stream, which runs work in the calling thread.
+#ifndef HETRA_CPU_STREAM_H
+#define HETRA_CPU_STREAM_H
+
+#include "cpu/marker.h"
+#include "hetra/stream.h"
+
+typedef struct hetra_cpu_stream {
+  int32_t device;
+  struct hetra_queue *queue;  // NULL for the inline stream
+} hetra_cpu_stream;
+
+// The back-end table's slots.
+hetra_status hetra_cpu_device_start(int32_t device, void **default_stream);
+hetra_status hetra_cpu_device_synchronize(int32_t device);
+hetra_status hetra_cpu_stream_create(int32_t device, int32_t priority, void **stream);
+void hetra_cpu_stream_destroy(void *handle);
+hetra_status hetra_cpu_stream_submit(void *handle, hetra_task task, void *argument, size_t size);
+hetra_status hetra_cpu_stream_query(void *handle, bool *idle);
+hetra_status hetra_cpu_stream_synchronize(void *handle);
+hetra_status hetra_cpu_stream_reset(void *handle);
+
+// Replaces *marker, which may be NULL, with one that finishes with the work queued so far.
+HETRA_MUST_CHECK hetra_status hetra_cpu_stream_mark(hetra_cpu_stream *stream, hetra_marker **marker);
+
+// Later work waits for the marker.
+HETRA_MUST_CHECK hetra_status hetra_cpu_stream_wait(hetra_cpu_stream *stream, hetra_marker *marker);
+
+#endif

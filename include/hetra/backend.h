@@ -1,0 +1,84 @@
+// The table that a back end fills in. Guards, current devices and streams, reference counts and
+// argument checks are built once above it.
+//
+// Devices are passed as an index below device_count(). Streams, events and buffers are the back
+// end's own handles. Any function may be called from any thread, and reports a failure by returning
+// hetra_fail(...). A slot is required unless it says what NULL means.
+#ifndef HETRA_BACKEND_H
+#define HETRA_BACKEND_H
+
+#include "hetra/event.h"
+#include "hetra/kernel.h"
+
+HETRA_BEGIN_DECLARATIONS
+
+// Changes only if the table changes in some way other than growing.
+#define HETRA_BACKEND_ABI 1
+
+enum {
+  HETRA_BACKEND_SYNCHRONOUS = 1 << 0,      // the default stream finishes work before returning
+  HETRA_BACKEND_SET_DEVICE = 1 << 1,       // devices other than the first can be made current
+  HETRA_BACKEND_HOST_ACCESSIBLE = 1 << 2,  // a buffer's handle is an address that the host can use
+};
+
+typedef struct hetra_backend {
+  size_t struct_size;
+  uint32_t abi;  // HETRA_BACKEND_ABI
+  uint32_t flags;
+  const char *name;  // up to 31 of a-z, 0-9 and _
+  const char *version;
+  const char *communication_library;
+  int32_t dlpack_type;
+  int32_t most_urgent_priority;  // 0 or less; streams have priorities from this up to 0
+
+  // ---- Devices
+  // Zero after a driver fault. The core keeps the answer.
+  int32_t (*device_count)(void);
+  // Fills a zeroed struct, without starting the device.
+  hetra_status (*device_properties)(int32_t device, hetra_device_properties *properties);
+  // Called before a device's first real use, and again only if it failed. Gives the default stream.
+  hetra_status (*device_start)(int32_t device, void **default_stream);
+  hetra_status (*device_synchronize)(int32_t device);
+
+  // ---- Memory, aligned to at least 512 bytes. `size` is never zero, and no queued work uses a
+  // buffer when it is freed.
+  hetra_status (*allocate)(int32_t device, int64_t size, void **buffer);
+  void (*free)(int32_t device, void *buffer, int64_t size);
+
+  // ---- Streams, with the meaning that hetra/stream.h gives them
+  // NULL in both: there is only the default stream. Queued work outlives stream_destroy.
+  hetra_status (*stream_create)(int32_t device, int32_t priority, void **stream);
+  void (*stream_destroy)(void *stream);
+  // Calls the task's `finish` exactly once, whatever it returns.
+  hetra_status (*stream_submit)(void *stream, hetra_task task, void *argument, size_t size);
+  hetra_status (*stream_query)(void *stream, bool *idle);
+  hetra_status (*stream_synchronize)(void *stream);
+  // Waits for the stream and forgets its failure. NULL: a failure is for good.
+  hetra_status (*stream_reset)(void *stream);
+
+  // ---- Events, with the meaning that hetra/event.h gives them. NULL in all: there are none.
+  // An event is recorded before anything else is asked of it.
+  hetra_status (*event_create)(int32_t device, uint32_t flags, void **event);
+  void (*event_destroy)(void *event);
+  hetra_status (*event_record)(void *event, void *stream);
+  hetra_status (*event_query)(void *event, bool *done);
+  hetra_status (*event_synchronize)(void *event);
+  hetra_status (*stream_wait_event)(void *stream, void *event);
+  // NULL: events keep no time.
+  hetra_status (*event_elapsed)(void *start, void *end, double *milliseconds);
+
+  // ---- Kernels
+  // Queues the kernel, keeping none of the pointers in it but the buffers. NULL: there are none.
+  hetra_status (*kernel_launch)(void *stream, const hetra_kernel *kernel);
+  // The host's row kernel and the name of its instruction set. NULL in all but the CPU back end.
+  hetra_status (*row_kernel)(hetra_row_kernel *kernel, const char **isa);
+} hetra_backend;
+
+// Gives the back end a slot for the rest of the process. The table is copied; its strings must last.
+// May race with any other call. `type` may be NULL.
+HETRA_CALL hetra_status hetra_backend_register(const hetra_backend *backend,
+                                               hetra_device_type *type);
+
+HETRA_END_DECLARATIONS
+
+#endif

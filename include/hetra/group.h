@@ -1,0 +1,101 @@
+// Groups: ranks, processes or threads of one host, that make collective calls together.
+//
+// Forming a group blocks until all of its members have joined, and involves no one else.
+//
+// If a rank dies, leaves, is late past the timeout, aborts or makes a different call, this call or
+// the next fails on every rank with a message that names it. The group then stays failed: release
+// it, which never waits for anyone, and form another.
+#ifndef HETRA_GROUP_H
+#define HETRA_GROUP_H
+
+#include "hetra/status.h"
+
+HETRA_BEGIN_DECLARATIONS
+
+#define HETRA_MAX_GROUP_SIZE 64
+
+typedef struct hetra_group hetra_group;
+
+#define HETRA_NO_TIMEOUT (-1.0)
+#define HETRA_NO_SPIN (-1.0)
+
+// Zero is the default of every field, and NULL of the whole.
+typedef struct hetra_group_options {
+  size_t struct_size;
+  // Tells apart groups of the same ranks that form at the same time.
+  const char *name;
+  // How long a wait for a peer may last. The default is HETRA_TIMEOUT, or 600.
+  double timeout_seconds;
+  // How long a wait polls before it sleeps. By default briefly, and not at all if the ranks and
+  // this process's busy streams outnumber the CPUs that they may use.
+  double spin_seconds;
+  // Asked every 50 ms during a wait, on the waiting thread. Returning true fails the group.
+  bool (*interrupt)(void *context);
+  void *interrupt_context;
+  // Puts this rank's staging memory on `numa_node` rather than on the calling thread's node.
+  bool bind_numa_node;
+  int32_t numa_node;
+} hetra_group_options;
+
+// All ranks of the job, as its launcher describes them: hetra run, torchrun, Open MPI's or MPICH's
+// mpirun, or srun. With no launcher the group has one rank. The caller owns one reference, here and
+// below.
+HETRA_CALL hetra_status hetra_group_create(const hetra_group_options *options, hetra_group **group);
+
+// Plain bytes that name a meeting place. Copy them to the members by any means.
+typedef struct hetra_group_id {
+  uint8_t bytes[128];
+} hetra_group_id;
+
+// A new id that nothing else has.
+HETRA_CALL hetra_status hetra_group_id_create(hetra_group_id *id);
+
+// The id that every process of this user on this host gets for `name`.
+HETRA_CALL hetra_status hetra_group_id_from_name(const char *name, hetra_group_id *id);
+
+// An id can be used again once the group has formed or failed to.
+HETRA_CALL hetra_status hetra_group_create_with_id(const hetra_group_id *id, int32_t rank,
+                                                   int32_t size, const hetra_group_options *options,
+                                                   hetra_group **group);
+
+// Gathers `bytes` from each rank into `all`, in rank order, as MPI_Allgather does.
+typedef hetra_status (*hetra_all_gather_function)(void *context, const void *mine, void *all,
+                                                  size_t bytes);
+
+// Calls `all_gather` once, before it returns.
+HETRA_CALL hetra_status hetra_group_create_with_all_gather(hetra_all_gather_function all_gather,
+                                                           void *context, int32_t rank,
+                                                           int32_t size,
+                                                           const hetra_group_options *options,
+                                                           hetra_group **group);
+
+// An independent group in which rank `members[i]` of `parent` has rank i. Only the members call.
+HETRA_CALL hetra_status hetra_group_create_subgroup(hetra_group *parent, const int32_t *members,
+                                                    int32_t size,
+                                                    const hetra_group_options *options,
+                                                    hetra_group **group);
+
+// The rank leaves when the last reference goes; workspaces and queued calls hold one each. Both
+// accept NULL.
+HETRA_API hetra_group *hetra_group_retain(hetra_group *group);
+HETRA_API void hetra_group_release(hetra_group *group);
+
+// Both give -1 for NULL.
+HETRA_API int32_t hetra_group_rank(const hetra_group *group);
+HETRA_API int32_t hetra_group_size(const hetra_group *group);
+
+// The next three do not block, and any thread may call them at any time.
+
+// HETRA_OK, or why no further call can succeed.
+HETRA_CALL hetra_status hetra_group_status(hetra_group *group);
+
+// Leaves now, whoever holds references. Peers can finish the calls that this rank has finished. May
+// be repeated; the handle must still be released.
+HETRA_API void hetra_group_close(hetra_group *group);
+
+// Fails the group on all ranks, unless it has failed already. `reason` may be NULL.
+HETRA_API void hetra_group_abort(hetra_group *group, const char *reason);
+
+HETRA_END_DECLARATIONS
+
+#endif

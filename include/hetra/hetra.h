@@ -1,0 +1,24 @@
+// Hetra: devices, streams, memory and collectives behind one C ABI. This header gathers everything
+// for users; those who write a back end also include hetra/backend.h.
+//
+// A struct that begins with `struct_size` only ever grows. Zero it, set that field to its sizeof,
+// and the program keeps working with later versions of the library.
+#ifndef HETRA_HETRA_H
+#define HETRA_HETRA_H
+
+#include "hetra/collectives.h"
+#include "hetra/device.h"
+#include "hetra/dtype.h"
+#include "hetra/event.h"
+#include "hetra/fusion.h"
+#include "hetra/group.h"
+#include "hetra/guard.h"
+#include "hetra/norm.h"
+#include "hetra/status.h"
+#include "hetra/stream.h"
+#include "hetra/tensor.h"
+#include "hetra/version.h"
+#include "hetra/view.h"
+#include "hetra/workspace.h"
+
+#endif

@@ -1,0 +1,55 @@
+// Kernels as a back end sees them. The core has checked every argument by then.
+#ifndef HETRA_KERNEL_H
+#define HETRA_KERNEL_H
+
+#include "hetra/view.h"
+
+HETRA_BEGIN_DECLARATIONS
+
+typedef enum hetra_kernel_kind {
+  HETRA_KERNEL_ADD_RMS_NORM = 1,  // input, residual_in?, gamma, residual_out?, norm_out
+} hetra_kernel_kind;
+
+#define HETRA_MAX_KERNEL_OPERANDS 8
+
+typedef struct hetra_kernel {
+  hetra_kernel_kind kind;
+  // In the order given above; those marked ? may be NULL. None is empty, and all are on the
+  // stream's device.
+  const hetra_view *operands[HETRA_MAX_KERNEL_OPERANDS];
+  union {
+    struct {
+      float eps;
+      float weight_bias;
+    } norm;
+  } with;
+} hetra_kernel;
+
+// Elements of one dtype in host memory, `step` bytes apart. Absent if `data` is NULL.
+typedef struct hetra_strip {
+  char *data;
+  int64_t step;
+} hetra_strip;
+
+// One row's trip through the fused pipeline, which collectives run on the host as data arrives:
+//
+//   sum = rd(rd(sources[0] + sources[1] + ...) + residual), and norm is RMSNorm of that.
+typedef struct hetra_row {
+  hetra_dtype dtype;
+  hetra_dtype gamma_dtype;
+  int64_t length;
+  const hetra_strip *sources;
+  int32_t source_count;
+  hetra_strip residual;  // may be absent
+  hetra_strip sum;       // may be `norm`, which then replaces it
+  hetra_strip norm;      // may be absent, and the rest is then unused
+  hetra_strip gamma;
+  float eps;
+  float weight_bias;
+} hetra_row;
+
+typedef void (*hetra_row_kernel)(const hetra_row *row);
+
+HETRA_END_DECLARATIONS
+
+#endif

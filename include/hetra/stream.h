@@ -1,0 +1,79 @@
+// Streams: queues of work that runs in order on one device.
+//
+// Wherever a stream is an argument, NULL means the thread's current stream: that of the operands'
+// device if the call has operands, otherwise that of the current device. Any thread may use any
+// stream.
+//
+// The CPU's default stream is inline: it runs work in the calling thread, returns the work's own
+// status, and each thread sees a stream of its own behind the one handle. Every other stream is
+// asynchronous. Its first failure sticks: later work is skipped, and whoever waits for the stream
+// or for an event recorded after the failure gets that status and message.
+#ifndef HETRA_STREAM_H
+#define HETRA_STREAM_H
+
+#include "hetra/device.h"
+
+HETRA_BEGIN_DECLARATIONS
+
+typedef struct hetra_stream hetra_stream;
+
+// The caller owns one reference. As in CUDA, 0 is the usual priority and lower is more urgent;
+// values beyond the back end's range are clamped.
+HETRA_CALL hetra_status hetra_stream_create(hetra_device device, int32_t priority,
+                                            hetra_stream **stream);
+
+// Borrowed; it lasts as long as the process.
+HETRA_CALL hetra_status hetra_default_stream(hetra_device device, hetra_stream **stream);
+
+// Releasing the last reference does not wait, and queued work still runs. Both accept NULL.
+HETRA_API hetra_stream *hetra_stream_retain(hetra_stream *stream);
+HETRA_API void hetra_stream_release(hetra_stream *stream);
+
+HETRA_API hetra_device hetra_stream_device(const hetra_stream *stream);
+
+// Each thread has a current stream for each device, at first the default one. The result is
+// borrowed until the thread sets another.
+HETRA_CALL hetra_status hetra_current_stream(hetra_device device, hetra_stream **stream);
+
+// Makes `stream` current for its device and keeps a reference to it. The current device does not
+// change. The caller owns a reference to `previous`.
+HETRA_CALL hetra_status hetra_set_stream(hetra_stream *stream);
+HETRA_CALL hetra_status hetra_exchange_stream(hetra_stream *stream, hetra_stream **previous);
+
+// Whether all work queued so far has finished. Does not block.
+HETRA_CALL hetra_status hetra_stream_query(hetra_stream *stream, bool *idle);
+
+// Blocks until the work queued so far has finished. A stream's own work may not call it.
+HETRA_CALL hetra_status hetra_stream_synchronize(hetra_stream *stream);
+
+// Synchronises, then forgets the stream's failure so that it runs work again.
+HETRA_CALL hetra_status hetra_stream_reset(hetra_stream *stream);
+
+// Later work on `stream` waits for the work queued so far on `other`. Does not block.
+HETRA_CALL hetra_status hetra_stream_wait_stream(hetra_stream *stream, hetra_stream *other);
+
+// Work for the host. To fail, return hetra_fail(...).
+typedef hetra_status (*hetra_host_function)(void *argument);
+
+// Runs `function(argument)` on the host in stream order, unless the stream has failed by then.
+HETRA_CALL hetra_status hetra_stream_launch(hetra_stream *stream, hetra_host_function function,
+                                            void *argument);
+
+// A host function whose argument travels by value and is always cleaned up.
+typedef struct hetra_task {
+  hetra_host_function run;
+  // Called exactly once: after `run` with its status, or instead of it with the reason, even if
+  // submission itself fails. May be NULL.
+  void (*finish)(void *argument, hetra_status outcome);
+} hetra_task;
+
+#define HETRA_MAX_TASK_ARGUMENT 2048
+
+// As hetra_stream_launch. The task gets the `size` bytes at `argument` or a copy aligned to 16, so
+// they may be on the stack. A CPU stream allocates nothing for it once warm.
+HETRA_CALL hetra_status hetra_stream_submit(hetra_stream *stream, hetra_task task, void *argument,
+                                            size_t size);
+
+HETRA_END_DECLARATIONS
+
+#endif

@@ -1,0 +1,37 @@
+// Tensors: a view together with a share in the memory behind it.
+//
+// A tensor's shape never changes, and any thread may use it. It may be released while operations on
+// it are still queued: its memory stays until they have run.
+#ifndef HETRA_TENSOR_H
+#define HETRA_TENSOR_H
+
+#include "hetra/stream.h"
+#include "hetra/view.h"
+
+HETRA_BEGIN_DECLARATIONS
+
+typedef struct hetra_tensor hetra_tensor;
+
+// A dense, uninitialised tensor for use on the device's current stream. The caller owns one
+// reference.
+HETRA_CALL hetra_status hetra_tensor_create(hetra_device device, hetra_dtype dtype, int32_t rank,
+                                            const int64_t *shape, hetra_tensor **tensor);
+
+// A tensor that shares another's memory. `view` is a copy of that tensor's view with any dtype,
+// shape, strides and offset that stay inside the memory.
+HETRA_CALL hetra_status hetra_tensor_from_view(const hetra_view *view, hetra_tensor **tensor);
+
+// Both accept NULL.
+HETRA_API hetra_tensor *hetra_tensor_retain(hetra_tensor *tensor);
+HETRA_API void hetra_tensor_release(hetra_tensor *tensor);
+
+// Borrowed for the tensor's life. NULL gives NULL.
+HETRA_API const hetra_view *hetra_tensor_view(const hetra_tensor *tensor);
+
+// Says that the caller's own work on `stream` uses the view's memory, which must then outlast that
+// work. Hetra's operations do this themselves. Does nothing for the caller's own memory.
+HETRA_CALL hetra_status hetra_view_record_stream(const hetra_view *view, hetra_stream *stream);
+
+HETRA_END_DECLARATIONS
+
+#endif

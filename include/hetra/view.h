@@ -1,0 +1,49 @@
+// Views: plain descriptions of memory, which every operation takes.
+//
+// A view owns nothing and costs no allocation. An operation reads the struct before it returns; the
+// memory itself, if it is the caller's, must live until the stream has passed the operation.
+//
+// An output may be exactly the same view as an input. Any other overlap is refused.
+#ifndef HETRA_VIEW_H
+#define HETRA_VIEW_H
+
+#include "hetra/device.h"
+#include "hetra/dtype.h"
+
+HETRA_BEGIN_DECLARATIONS
+
+#define HETRA_MAX_RANK 8
+
+typedef struct hetra_storage hetra_storage;
+
+typedef struct hetra_view {
+  void *data;              // an address on the host, or the device's handle for a buffer
+  int64_t offset;          // bytes from `data` to the first element, which must be aligned for one
+  hetra_storage *storage;  // set in a tensor's view; NULL for the caller's own memory
+  hetra_device device;
+  hetra_dtype dtype;
+  int32_t rank;
+  int64_t shape[HETRA_MAX_RANK];
+  int64_t strides[HETRA_MAX_RANK];  // in elements; may be negative, and zero in an input
+} hetra_view;
+
+// A dense row-major view on cpu:0. These cannot fail: a view is checked when it is used.
+HETRA_API hetra_view hetra_view_dense(void *data, hetra_dtype dtype, int32_t rank,
+                                      const int64_t *shape);
+HETRA_API hetra_view hetra_view_1d(void *data, hetra_dtype dtype, int64_t length);
+HETRA_API hetra_view hetra_view_2d(void *data, hetra_dtype dtype, int64_t rows, int64_t columns);
+
+// Whether the view is valid and its elements lie in row-major order with no gaps.
+HETRA_API bool hetra_view_is_dense(const hetra_view *view);
+
+// Checks the view and counts its elements.
+HETRA_CALL hetra_status hetra_view_count(const hetra_view *view, int64_t *count);
+
+// The first element of a view on a device that the host can address.
+static inline void *hetra_view_address(const hetra_view *view) {
+  return view->data ? (char *)view->data + view->offset : NULL;
+}
+
+HETRA_END_DECLARATIONS
+
+#endif

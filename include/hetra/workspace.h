@@ -1,0 +1,57 @@
+// Workspaces: what a fused all-reduce needs from a group, prepared once.
+#ifndef HETRA_WORKSPACE_H
+#define HETRA_WORKSPACE_H
+
+#include "hetra/device.h"
+#include "hetra/dtype.h"
+#include "hetra/group.h"
+
+HETRA_BEGIN_DECLARATIONS
+
+typedef struct hetra_workspace hetra_workspace;
+
+// The largest call that is expected. Calls stream through staging buffers of a fixed size, so a
+// larger one works too, and a larger workspace takes no more memory.
+typedef struct hetra_workspace_options {
+  size_t struct_size;
+  int64_t max_tokens;
+  int64_t hidden_size;
+  hetra_dtype dtype;
+  const hetra_device *device;  // NULL: the device of the first call's input
+} hetra_workspace_options;
+
+// Collective: blocks until all ranks have asked for the same workspace. NULL options expect no
+// particular size. The caller owns one reference, and the workspace holds one to the group.
+HETRA_CALL hetra_status hetra_workspace_create(hetra_group *group,
+                                               const hetra_workspace_options *options,
+                                               hetra_workspace **workspace);
+
+// Neither waits, and calls already queued still run. Both accept NULL.
+HETRA_API hetra_workspace *hetra_workspace_retain(hetra_workspace *workspace);
+HETRA_API void hetra_workspace_release(hetra_workspace *workspace);
+
+// Refuses later calls and lets go of the group, whoever holds references. Does not wait, and may be
+// repeated; the handle must still be released.
+HETRA_API void hetra_workspace_close(hetra_workspace *workspace);
+
+typedef struct hetra_workspace_info {
+  size_t struct_size;
+  const char *backend;  // static: "shm"
+  int32_t rank;
+  int32_t world_size;
+  int64_t capacity_bytes;  // max_tokens * hidden_size * the dtype's size
+  int64_t staging_bytes;   // shared memory that this rank contributes, to all of its group's calls
+} hetra_workspace_info;
+
+HETRA_CALL hetra_status hetra_workspace_get_info(const hetra_workspace *workspace,
+                                                 hetra_workspace_info *info);
+
+// Whether the workspace is open, has `world_size` ranks and was created for at least this many
+// bytes.
+HETRA_API bool hetra_workspace_is_sufficient(const hetra_workspace *workspace, int32_t world_size,
+                                             int64_t tokens, int64_t hidden_size,
+                                             hetra_dtype dtype);
+
+HETRA_END_DECLARATIONS
+
+#endif

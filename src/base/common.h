@@ -1,0 +1,64 @@
+// Small tools that every layer uses.
+#ifndef HETRA_BASE_COMMON_H
+#define HETRA_BASE_COMMON_H
+
+#include <assert.h>
+#include <inttypes.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "hetra/status.h"
+
+#define HETRA_LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define HETRA_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define HETRA_COLD __attribute__((cold, noinline))
+#define HETRA_INLINE static inline __attribute__((always_inline))
+#define HETRA_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+// One instruction to reach, but a library loaded with dlopen has little of it: keep these small.
+#define HETRA_THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
+
+// Two 64-byte lines, since x86 fetches them in pairs and some Arm cores have lines this long.
+#define HETRA_CACHE_LINE 128
+
+// hetra_fail with the status in plain sight, so that compilers and analysers see the path end.
+#define HETRA_FAIL(status, ...) (hetra_set_message(__VA_ARGS__), (status))
+#define HETRA_INVALID(...) HETRA_FAIL(HETRA_ERROR_INVALID_ARGUMENT, __VA_ARGS__)
+HETRA_COLD void hetra_set_message(const char *format, ...) HETRA_PRINTF(1);
+
+// Refuses a NULL argument of a public function by its name.
+#define HETRA_REQUIRE(pointer)                                                             \
+  do {                                                                                     \
+    if (HETRA_UNLIKELY(!(pointer))) return HETRA_INVALID("%s: %s is NULL", __func__, #pointer); \
+  } while (0)
+
+// For clean-up paths, where there is no one left to tell.
+static inline void hetra_ignore(hetra_status status) { (void)status; }
+
+static inline int64_t hetra_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t hetra_max(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t hetra_divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }
+static inline int64_t hetra_round_up(int64_t a, int64_t b) { return hetra_divide_up(a, b) * b; }
+
+// Both return false on overflow.
+static inline bool hetra_multiply(int64_t a, int64_t b, int64_t *product) {
+  return !__builtin_mul_overflow(a, b, product);
+}
+static inline bool hetra_add(int64_t a, int64_t b, int64_t *sum) {
+  return !__builtin_add_overflow(a, b, sum);
+}
+
+typedef _Atomic int64_t hetra_references;
+
+// Relaxed: whoever adds a reference already holds one.
+static inline void hetra_reference_add(hetra_references *count) {
+  atomic_fetch_add_explicit(count, 1, memory_order_relaxed);
+}
+
+// True for the last. Each drop releases its holder's writes, and the last acquires them all.
+static inline bool hetra_reference_drop(hetra_references *count) {
+  return atomic_fetch_sub_explicit(count, 1, memory_order_acq_rel) == 1;
+}
+
+#endif

@@ -1,0 +1,144 @@
+#include "base/error.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/thread.h"
+
+static HETRA_THREAD_LOCAL struct {
+  char *text;  // allocated at the thread's first failure
+  uint32_t failures;
+  hetra_thread_exit on_exit;
+} message;
+
+const char *hetra_status_name(hetra_status status) {
+  switch (status) {
+    case HETRA_OK: return "ok";
+    case HETRA_ERROR_INVALID_ARGUMENT: return "invalid argument";
+    case HETRA_ERROR_OVERFLOW: return "overflow";
+    case HETRA_ERROR_OUT_OF_MEMORY: return "out of memory";
+    case HETRA_ERROR_UNSUPPORTED: return "unsupported";
+    case HETRA_ERROR_NOT_FOUND: return "not found";
+    case HETRA_ERROR_INVALID_STATE: return "invalid state";
+    case HETRA_ERROR_BUSY: return "busy";
+    case HETRA_ERROR_SYSTEM: return "system error";
+    case HETRA_ERROR_INCOMPATIBLE: return "incompatible";
+    case HETRA_ERROR_TIMEOUT: return "timeout";
+    case HETRA_ERROR_INTERRUPTED: return "interrupted";
+    case HETRA_ERROR_ABORTED: return "aborted";
+    case HETRA_ERROR_PEER_DIED: return "peer died";
+    case HETRA_ERROR_PEER_LEFT: return "peer left";
+    case HETRA_ERROR_MISMATCH: return "mismatch";
+    case HETRA_ERROR_NO_TRANSPORT: return "no transport";
+  }
+  return "unknown status";
+}
+
+const char *hetra_error_message(void) {
+  if (message.text) return message.text;
+  return message.failures ? "out of memory, even for the error message" : "";
+}
+
+static void free_message(void) {
+  free(message.text);
+  message.text = NULL;
+}
+
+static void format_message(const char *format, va_list arguments) {
+  // Formatted aside, since an argument may be the previous message.
+  char text[HETRA_MESSAGE_SIZE];
+  vsnprintf(text, sizeof text, format, arguments);
+  message.failures++;
+  if (!message.text) {
+    message.text = malloc(sizeof text);
+    if (!message.text) return;
+    hetra_thread_on_exit(&message.on_exit, free_message);
+  }
+  memcpy(message.text, text, strlen(text) + 1);
+}
+
+void hetra_set_message(const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  format_message(format, arguments);
+  va_end(arguments);
+}
+
+hetra_status hetra_fail(hetra_status status, const char *format, ...) {
+  if (!format) return HETRA_FAIL(status, "%s", hetra_status_name(status));
+  va_list arguments;
+  va_start(arguments, format);
+  format_message(format, arguments);
+  va_end(arguments);
+  return status;
+}
+
+bool hetra_set_errno_message(const char *format, ...) {
+  int error = errno;
+  va_list arguments;
+  va_start(arguments, format);
+  format_message(format, arguments);
+  va_end(arguments);
+  errno = error;
+  hetra_set_message("%s: %m", hetra_error_message());
+  return error == ENOMEM;
+}
+
+hetra_status hetra_call_user(hetra_status (*function)(void *), void *argument) {
+  uint32_t failures = message.failures;
+  hetra_status status = function(argument);
+  if (HETRA_UNLIKELY(status != HETRA_OK) && message.failures == failures) {
+    hetra_set_message("the caller's function returned \"%s\" and left no message",
+                      hetra_status_name(status));
+  }
+  return status;
+}
+
+struct hetra_failure {
+  hetra_references references;
+  hetra_status status;
+  const char *text;
+};
+
+hetra_failure *hetra_failure_capture(hetra_status status) {
+  static hetra_failure lost = {1, HETRA_ERROR_OUT_OF_MEMORY,
+                               "queued work failed, and there was no memory to keep the reason"};
+  size_t size = strlen(hetra_error_message()) + 1;
+  hetra_failure *failure = malloc(sizeof *failure + size);
+  if (!failure) return hetra_failure_retain(&lost);
+  *failure = (hetra_failure){1, status, memcpy(failure + 1, hetra_error_message(), size)};
+  return failure;
+}
+
+hetra_status hetra_failure_raise(const hetra_failure *failure) {
+  return failure ? HETRA_FAIL(failure->status, "%s", failure->text) : HETRA_OK;
+}
+
+hetra_failure *hetra_failure_retain(hetra_failure *failure) {
+  if (failure) hetra_reference_add(&failure->references);
+  return failure;
+}
+
+void hetra_failure_release(hetra_failure *failure) {
+  if (failure && hetra_reference_drop(&failure->references)) free(failure);
+}
+
+void hetra_warn_once(atomic_flag *warned, const char *format, ...) {
+  if (atomic_flag_test_and_set(warned)) return;
+  char text[HETRA_MESSAGE_SIZE];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(text, sizeof text, format, arguments);
+  va_end(arguments);
+  fprintf(stderr, "hetra: %s\n", text);
+}
+
+void hetra_append(char *text, size_t capacity, const char *format, ...) {
+  size_t used = strlen(text);
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(text + used, capacity - used, format, arguments);
+  va_end(arguments);
+}

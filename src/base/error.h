@@ -1,0 +1,37 @@
+// Failures that come from the system, outlive a call or are only worth a warning.
+#ifndef HETRA_BASE_ERROR_H
+#define HETRA_BASE_ERROR_H
+
+#include "base/common.h"
+
+// Longer messages are cut.
+#define HETRA_MESSAGE_SIZE 1536
+
+// "<what failed>: <errno's text>", as an out-of-memory or a system error.
+#define HETRA_FAIL_ERRNO(...) \
+  (hetra_set_errno_message(__VA_ARGS__) ? HETRA_ERROR_OUT_OF_MEMORY : HETRA_ERROR_SYSTEM)
+HETRA_COLD bool hetra_set_errno_message(const char *format, ...) HETRA_PRINTF(1);
+
+// Calls the user's `function`, and supplies a message if it fails without leaving one.
+hetra_status hetra_call_user(hetra_status (*function)(void *), void *argument);
+
+// A status and its message on their way to other threads. Immutable and reference-counted.
+typedef struct hetra_failure hetra_failure;
+
+// Takes this thread's message. Never NULL: short of memory, it says that instead.
+hetra_failure *hetra_failure_capture(hetra_status status);
+
+// Makes it this thread's message and returns its status. NULL gives HETRA_OK.
+HETRA_MUST_CHECK hetra_status hetra_failure_raise(const hetra_failure *failure);
+
+// Both accept NULL.
+hetra_failure *hetra_failure_retain(hetra_failure *failure);
+void hetra_failure_release(hetra_failure *failure);
+
+// Prints a line to standard error unless `warned` is set already.
+void hetra_warn_once(atomic_flag *warned, const char *format, ...) HETRA_PRINTF(2);
+
+// Appends to the string in `text`, cutting what does not fit in `capacity`.
+void hetra_append(char *text, size_t capacity, const char *format, ...) HETRA_PRINTF(3);
+
+#endif

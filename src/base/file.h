@@ -1,0 +1,19 @@
+// The small text files in /proc and /sys.
+#ifndef HETRA_BASE_FILE_H
+#define HETRA_BASE_FILE_H
+
+#include "base/common.h"
+
+// Reads as much as fits of the file whose path is formatted. False if it cannot be read.
+bool hetra_file_read(char *text, size_t capacity, const char *path, ...) HETRA_PRINTF(3);
+
+// Calls `visit` on each line, without its newline, until that returns true; and says if it did.
+bool hetra_file_find(const char *path, bool (*visit)(char *line, void *context), void *context);
+
+// The number after `key` and any blanks at the start of a line of `text`, or -1.
+int64_t hetra_text_field(const char *text, const char *key);
+
+// Closes a descriptor and sets it to -1, unless it is that already.
+void hetra_close(int *descriptor);
+
+#endif

@@ -1,0 +1,13 @@
+// Private memory straight from the kernel.
+#ifndef HETRA_BASE_PAGES_H
+#define HETRA_BASE_PAGES_H
+
+#include "base/common.h"
+
+HETRA_MUST_CHECK hetra_status hetra_pages_allocate(int64_t size, void **memory);
+void hetra_pages_free(void *memory, int64_t size);
+
+// Asks that pages not yet touched come from a NUMA node. A refusal is only worth one warning.
+void hetra_pages_prefer_node(void *memory, int64_t size, int32_t node);
+
+#endif

@@ -1,0 +1,61 @@
+#include "base/process.h"
+
+#include <fcntl.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/file.h"
+
+hetra_status hetra_entropy(void *bytes, size_t size) {
+  return getentropy(bytes, size) == 0 ? HETRA_OK : HETRA_FAIL_ERRNO("cannot get random bytes");
+}
+
+uint64_t hetra_hash(uint64_t hash, const void *bytes, size_t size) {
+  for (size_t i = 0; i < size; i++) hash = (hash ^ ((const uint8_t *)bytes)[i]) * 0x100000001b3;
+  return hash;
+}
+
+int32_t hetra_process_id(void) { return getpid(); }
+int32_t hetra_parent_process_id(void) { return getppid(); }
+uint32_t hetra_user_id(void) { return geteuid(); }
+
+static uint64_t hash_namespace(uint64_t hash, const char *path) {
+  struct stat space;
+  return stat(path, &space) == 0 ? hetra_hash(hash, &space.st_ino, sizeof space.st_ino) : hash;
+}
+
+uint64_t hetra_process_token(void) {
+  // Drawn at exec, so a forked child shares it; the id tells those apart.
+  static _Atomic uint64_t drawn;
+  uint64_t token = atomic_load(&drawn), fresh = 0;
+  if (!token && hetra_entropy(&fresh, sizeof fresh) == HETRA_OK &&
+      atomic_compare_exchange_strong(&drawn, &token, fresh)) {
+    token = fresh;
+  }
+  int32_t id = hetra_process_id();
+  return hash_namespace(hetra_hash(token, &id, sizeof id), "/proc/self/ns/pid");
+}
+
+uint64_t hetra_host_token(void) {
+  char boot[64];
+  hetra_file_read(boot, sizeof boot, "/proc/sys/kernel/random/boot_id");
+  return hash_namespace(hetra_hash(HETRA_HASH_START, boot, strlen(boot)),
+                        "/proc/thread-self/ns/net");
+}
+
+hetra_status hetra_lifeline_open(hetra_lifeline *lifeline) {
+  int ends[2] = {(int)syscall(SYS_pidfd_open, getpid(), 0), -1};
+  if (ends[0] < 0 && pipe2(ends, O_CLOEXEC) != 0) {
+    return HETRA_FAIL_ERRNO("cannot open a pidfd or a pipe for peers to watch");
+  }
+  *lifeline = (hetra_lifeline){ends[0], ends[1]};
+  return HETRA_OK;
+}
+
+void hetra_lifeline_close(hetra_lifeline *lifeline) {
+  hetra_close(&lifeline->watched);
+  hetra_close(&lifeline->held);
+}

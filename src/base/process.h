@@ -1,0 +1,34 @@
+// Who and where this process is, and whether another is still there.
+#ifndef HETRA_BASE_PROCESS_H
+#define HETRA_BASE_PROCESS_H
+
+#include "base/common.h"
+
+HETRA_MUST_CHECK hetra_status hetra_entropy(void *bytes, size_t size);
+
+// FNV-1a, continued from `hash`. It names things; it does not resist attack.
+#define HETRA_HASH_START UINT64_C(0xcbf29ce484222325)
+uint64_t hetra_hash(uint64_t hash, const void *bytes, size_t size);
+
+int32_t hetra_process_id(void);
+int32_t hetra_parent_process_id(void);
+uint32_t hetra_user_id(void);
+
+// Differs between processes even where their ids, seen from different namespaces, do not.
+uint64_t hetra_process_token(void);
+
+// Equal for processes that can reach each other's abstract sockets: the same running kernel and the
+// same network namespace.
+uint64_t hetra_host_token(void);
+
+// Lets another process see this one end, reaped or not. `watched` is the descriptor to hand over: a
+// pidfd, or where those are unavailable a pipe whose other end is `held`.
+typedef struct hetra_lifeline {
+  int watched;
+  int held;
+} hetra_lifeline;
+
+HETRA_MUST_CHECK hetra_status hetra_lifeline_open(hetra_lifeline *lifeline);
+void hetra_lifeline_close(hetra_lifeline *lifeline);
+
+#endif

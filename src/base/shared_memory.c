@@ -1,0 +1,86 @@
+#include "base/shared_memory.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/heap.h"
+#include "base/thread.h"
+
+#define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
+
+typedef struct mapping {
+  struct mapping *next;
+  dev_t device;
+  ino_t inode;
+  void *memory;
+  int64_t size;
+  int64_t users;
+} mapping;
+
+static hetra_lock lock;
+static mapping *mappings;
+
+hetra_status hetra_shared_memory_create(const char *name, int64_t size, int *descriptor) {
+  int file = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (file < 0 || ftruncate(file, size) != 0 || fcntl(file, F_ADD_SEALS, SEALS) != 0) {
+    hetra_status status = HETRA_FAIL_ERRNO("cannot create %" PRId64 " bytes of shared memory", size);
+    if (file >= 0) close(file);
+    return status;
+  }
+  *descriptor = file;
+  return HETRA_OK;
+}
+
+static hetra_status find_or_map(int descriptor, const struct stat *file, void **memory) {
+  mapping *entry = mappings;
+  while (entry && (entry->device != file->st_dev || entry->inode != file->st_ino)) {
+    entry = entry->next;
+  }
+  if (!entry) {
+    entry = HETRA_NEW(mapping);
+    if (!entry) return HETRA_ERROR_OUT_OF_MEMORY;
+    void *pages =
+        mmap(NULL, (size_t)file->st_size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    if (pages == MAP_FAILED) {
+      hetra_status status = HETRA_FAIL_ERRNO("cannot map shared memory");
+      hetra_heap_free(entry);
+      return status;
+    }
+    *entry = (mapping){mappings, file->st_dev, file->st_ino, pages, file->st_size, 0};
+    mappings = entry;
+  }
+  entry->users++;
+  *memory = entry->memory;
+  return HETRA_OK;
+}
+
+hetra_status hetra_shared_memory_map(int descriptor, int64_t size, void **memory) {
+  struct stat file;
+  if (fstat(descriptor, &file) != 0) return HETRA_FAIL_ERRNO("cannot inspect shared memory");
+  int seals = fcntl(descriptor, F_GET_SEALS);
+  if (file.st_size != size || seals < 0 || (seals & SEALS) != SEALS) {
+    return HETRA_FAIL(HETRA_ERROR_INCOMPATIBLE,
+                      "a peer's shared memory is not sealed at %" PRId64 " bytes", size);
+  }
+  hetra_lock_acquire(&lock);
+  hetra_status status = find_or_map(descriptor, &file, memory);
+  hetra_lock_release(&lock);
+  return status;
+}
+
+void hetra_shared_memory_unmap(void *memory) {
+  if (!memory) return;
+  hetra_lock_acquire(&lock);
+  mapping **link = &mappings;
+  while ((*link)->memory != memory) link = &(*link)->next;
+  mapping *entry = *link;
+  if (--entry->users == 0) {
+    *link = entry->next;
+    munmap(entry->memory, (size_t)entry->size);
+    hetra_heap_free(entry);
+  }
+  hetra_lock_release(&lock);
+}

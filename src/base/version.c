@@ -1,0 +1,3 @@
+#include "hetra/version.h"
+
+const char *hetra_version(void) { return HETRA_VERSION_STRING; }

@@ -1,0 +1,27 @@
+// Storage: the memory behind tensors, which outlasts the queued work that uses it.
+#ifndef HETRA_MEMORY_STORAGE_H
+#define HETRA_MEMORY_STORAGE_H
+
+#include "hetra/view.h"
+#include "runtime/stream.h"
+
+struct hetra_storage {
+  hetra_references references;
+  hetra_device device;
+  void *data;
+  int64_t size;
+
+  hetra_lock lock;  // for the asynchronous streams that have used it
+  hetra_stream **streams;
+  int64_t stream_count, stream_capacity;
+};
+
+HETRA_MUST_CHECK hetra_status hetra_storage_create(hetra_device device, int64_t size,
+                                                   hetra_storage **storage);
+hetra_storage *hetra_storage_retain(hetra_storage *storage);
+void hetra_storage_release(hetra_storage *storage);
+
+// The memory will not be freed until `stream` has passed the point of the last release.
+HETRA_MUST_CHECK hetra_status hetra_storage_use(hetra_storage *storage, hetra_stream *stream);
+
+#endif

@@ -1,0 +1,47 @@
+// The registry of back ends. A slot is written once and never torn down.
+#ifndef HETRA_RUNTIME_REGISTRY_H
+#define HETRA_RUNTIME_REGISTRY_H
+
+#include "base/thread.h"
+#include "hetra/backend.h"
+
+// A registered back end and what the core knows of its devices.
+typedef struct hetra_driver {
+  hetra_backend table;
+  _Atomic int32_t device_count;  // -1 until counted
+  hetra_lock lock;               // held while counting or starting a device
+  _Atomic(hetra_stream *) default_streams[HETRA_MAX_DEVICES];  // NULL until the device starts
+} hetra_driver;
+
+extern _Atomic(hetra_driver *) hetra_drivers[HETRA_MAX_DEVICE_TYPES];
+
+// Supplied by init.c.
+const hetra_backend *hetra_builtin_backend(void);
+
+// NULL if there is none.
+hetra_driver *hetra_driver_find(hetra_device_type type);
+
+// For a device that has been checked. Acquire pairs with the release that fills the slot.
+static inline hetra_driver *hetra_driver_of(hetra_device device) {
+  return atomic_load_explicit(&hetra_drivers[device.type], memory_order_acquire);
+}
+
+HETRA_COLD HETRA_MUST_CHECK hetra_status hetra_device_check_slowly(hetra_device device);
+
+// Whether the device is known to exist, without registering or counting anything to find out.
+static inline bool hetra_device_is_known(hetra_device device) {
+  if ((uint32_t)device.type >= HETRA_MAX_DEVICE_TYPES || device.index < 0) return false;
+  hetra_driver *driver = hetra_driver_of(device);
+  return driver && device.index < atomic_load_explicit(&driver->device_count, memory_order_acquire);
+}
+
+// Fails unless the device exists.
+static inline HETRA_MUST_CHECK hetra_status hetra_device_check(hetra_device device) {
+  return HETRA_LIKELY(hetra_device_is_known(device)) ? HETRA_OK : hetra_device_check_slowly(device);
+}
+
+// For an optional slot that is NULL.
+#define HETRA_UNSUPPORTED(table, what) \
+  HETRA_FAIL(HETRA_ERROR_UNSUPPORTED, "the %s back end does not support %s", (table)->name, what)
+
+#endif

@@ -1,0 +1,152 @@
+#include "runtime/stream.h"
+
+#include "base/error.h"
+#include "base/heap.h"
+
+static hetra_stream *new_stream(hetra_device device) {
+  hetra_stream *stream = HETRA_NEW(hetra_stream);
+  if (stream) {
+    *stream = (hetra_stream){
+        .references = 1, .holds = 1, .table = &hetra_driver_of(device)->table, .device = device};
+  }
+  return stream;
+}
+
+static hetra_status start_locked(hetra_device device, _Atomic(hetra_stream *) *slot) {
+  if (atomic_load(slot)) return HETRA_OK;
+  hetra_stream *stream = new_stream(device);
+  if (!stream) return HETRA_ERROR_OUT_OF_MEMORY;
+  stream->is_default = true;
+  stream->is_inline = stream->table->flags & HETRA_BACKEND_SYNCHRONOUS;
+  hetra_status status = stream->table->device_start(device.index, &stream->native);
+  if (status == HETRA_OK) {
+    atomic_store(slot, stream);
+  } else {
+    hetra_heap_free(stream);
+  }
+  return status;
+}
+
+hetra_status hetra_default_stream(hetra_device device, hetra_stream **stream) {
+  HETRA_REQUIRE(stream);
+  HETRA_TRY(hetra_device_check(device));
+  hetra_driver *driver = hetra_driver_of(device);
+  _Atomic(hetra_stream *) *slot = &driver->default_streams[device.index];
+  if (HETRA_UNLIKELY(!atomic_load(slot))) {
+    hetra_lock_acquire(&driver->lock);
+    hetra_status status = start_locked(device, slot);
+    hetra_lock_release(&driver->lock);
+    HETRA_TRY(status);
+  }
+  *stream = atomic_load(slot);
+  return HETRA_OK;
+}
+
+hetra_status hetra_stream_create(hetra_device device, int32_t priority, hetra_stream **stream) {
+  HETRA_REQUIRE(stream);
+  hetra_stream *started;
+  HETRA_TRY(hetra_default_stream(device, &started));
+  const hetra_backend *table = started->table;
+  if (!table->stream_create) return HETRA_UNSUPPORTED(table, "streams beyond the default one");
+  hetra_stream *created = new_stream(device);
+  if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
+  priority = (int32_t)hetra_max(table->most_urgent_priority, hetra_min(priority, 0));
+  hetra_status status = table->stream_create(device.index, priority, &created->native);
+  if (status == HETRA_OK) {
+    *stream = created;
+  } else {
+    hetra_heap_free(created);
+  }
+  return status;
+}
+
+hetra_stream *hetra_stream_retain(hetra_stream *stream) {
+  if (stream && !stream->is_default) hetra_reference_add(&stream->references);
+  return stream;
+}
+
+void hetra_stream_release(hetra_stream *stream) {
+  if (stream && !stream->is_default && hetra_reference_drop(&stream->references)) {
+    hetra_stream_unhold(stream);
+  }
+}
+
+hetra_stream *hetra_stream_hold(hetra_stream *stream) {
+  if (!stream->is_default) hetra_reference_add(&stream->holds);
+  return stream;
+}
+
+void hetra_stream_unhold(hetra_stream *stream) {
+  if (stream->is_default || !hetra_reference_drop(&stream->holds)) return;
+  stream->table->stream_destroy(stream->native);
+  hetra_heap_free(stream);
+}
+
+bool hetra_stream_is_spent(hetra_stream *stream) {
+  if (atomic_load(&stream->references) > 0) return false;
+  bool idle = true;  // a failure is only reported once the stream is idle
+  hetra_ignore(stream->table->stream_query(stream->native, &idle));
+  return idle;
+}
+
+hetra_device hetra_stream_device(const hetra_stream *stream) {
+  return stream ? stream->device : hetra_current_device();
+}
+
+hetra_status hetra_stream_resolve_on(hetra_device device, hetra_stream **stream) {
+  if (!*stream) return hetra_current_stream(device, stream);
+  if (hetra_device_equal((*stream)->device, device)) return HETRA_OK;
+  return HETRA_INVALID("the stream is on %s but the operands are on %s",
+                       hetra_device_label((*stream)->device).text, hetra_device_label(device).text);
+}
+
+hetra_status hetra_stream_query(hetra_stream *stream, bool *idle) {
+  HETRA_REQUIRE(idle);
+  HETRA_TRY(hetra_stream_resolve(&stream));
+  return stream->table->stream_query(stream->native, idle);
+}
+
+hetra_status hetra_stream_synchronize(hetra_stream *stream) {
+  HETRA_TRY(hetra_stream_resolve(&stream));
+  return stream->table->stream_synchronize(stream->native);
+}
+
+hetra_status hetra_stream_reset(hetra_stream *stream) {
+  HETRA_TRY(hetra_stream_resolve(&stream));
+  if (!stream->table->stream_reset) return HETRA_UNSUPPORTED(stream->table, "resetting a stream");
+  return stream->table->stream_reset(stream->native);
+}
+
+static hetra_status check_task(hetra_task task, const void *argument, size_t size) {
+  if (!task.run) return HETRA_INVALID("hetra_stream_submit: the task's function is NULL");
+  if (size > 0 && !argument) return HETRA_INVALID("hetra_stream_submit: argument is NULL");
+  if (size <= HETRA_MAX_TASK_ARGUMENT) return HETRA_OK;
+  return HETRA_INVALID("a task's argument has %zu bytes, over the limit of %d; pass a pointer to it",
+                       size, HETRA_MAX_TASK_ARGUMENT);
+}
+
+hetra_status hetra_stream_submit(hetra_stream *stream, hetra_task task, void *argument,
+                                 size_t size) {
+  hetra_status status = check_task(task, argument, size);
+  if (status == HETRA_OK) status = hetra_stream_resolve(&stream);
+  if (status == HETRA_OK) return stream->table->stream_submit(stream->native, task, argument, size);
+  if (task.finish) task.finish(argument, status);
+  return status;
+}
+
+typedef struct host_call {
+  hetra_host_function function;
+  void *argument;
+} host_call;
+
+static hetra_status run_host_call(void *argument) {
+  host_call *call = argument;
+  return hetra_call_user(call->function, call->argument);
+}
+
+hetra_status hetra_stream_launch(hetra_stream *stream, hetra_host_function function,
+                                 void *argument) {
+  HETRA_REQUIRE(function);
+  host_call call = {function, argument};
+  return hetra_stream_submit(stream, (hetra_task){.run = run_host_call}, &call, sizeof call);
+}

@@ -1,0 +1,31 @@
+// Streams inside the core.
+#ifndef HETRA_RUNTIME_STREAM_H
+#define HETRA_RUNTIME_STREAM_H
+
+#include "runtime/registry.h"
+
+struct hetra_stream {
+  hetra_references references;  // those who can still queue work
+  hetra_references holds;       // those who only wait for work; one stands for all the references
+  const hetra_backend *table;
+  void *native;
+  hetra_device device;
+  bool is_default;  // never freed, so neither count is kept
+  bool is_inline;   // work is finished when its submission returns
+};
+
+// Replaces NULL with the current stream of `device`, and refuses a stream of another device.
+HETRA_MUST_CHECK hetra_status hetra_stream_resolve_on(hetra_device device, hetra_stream **stream);
+
+// Replaces NULL with the current stream of the current device.
+static inline HETRA_MUST_CHECK hetra_status hetra_stream_resolve(hetra_stream **stream) {
+  return *stream ? HETRA_OK : hetra_current_stream(hetra_current_device(), stream);
+}
+
+// Memory remembers the streams that have used it by holds rather than references, so that it can
+// tell when one is spent: unreferenced and idle, and so for ever.
+hetra_stream *hetra_stream_hold(hetra_stream *stream);
+void hetra_stream_unhold(hetra_stream *stream);
+bool hetra_stream_is_spent(hetra_stream *stream);
+
+#endif

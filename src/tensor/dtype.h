@@ -1,0 +1,15 @@
+// Facts about dtypes, where the core needs them inline.
+#ifndef HETRA_TENSOR_DTYPE_H
+#define HETRA_TENSOR_DTYPE_H
+
+#include "base/common.h"
+#include "hetra/dtype.h"
+
+#define HETRA_LAST_DTYPE HETRA_BOOL
+
+// The three in which arithmetic is done.
+static inline bool hetra_dtype_is_arithmetic(hetra_dtype dtype) {
+  return dtype == HETRA_F32 || dtype == HETRA_F16 || dtype == HETRA_BF16;
+}
+
+#endif

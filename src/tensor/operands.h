@@ -1,0 +1,40 @@
+// The views of one call, checked together before anything is written.
+#ifndef HETRA_TENSOR_OPERANDS_H
+#define HETRA_TENSOR_OPERANDS_H
+
+#include "runtime/stream.h"
+#include "tensor/view.h"
+
+typedef enum hetra_access {
+  HETRA_READ,       // an output may be this very view
+  HETRA_READ_ONLY,  // read more than once, so no output may share any of it
+  HETRA_WRITE,
+} hetra_access;
+
+typedef struct hetra_operand {
+  const char *name;
+  const hetra_view *view;
+  hetra_access access;
+  hetra_extent extent;
+} hetra_operand;
+
+// Set `count` to zero to begin.
+typedef struct hetra_operands {
+  int32_t count;
+  hetra_operand list[HETRA_MAX_KERNEL_OPERANDS];
+} hetra_operands;
+
+// Checks the view by itself and against those before it: the same device, and no overlap with an
+// output.
+HETRA_MUST_CHECK hetra_status hetra_operands_add(hetra_operands *operands, const char *name,
+                                                 const hetra_view *view, hetra_access access);
+
+// The same for a view that must have the first one's shape and dtype.
+HETRA_MUST_CHECK hetra_status hetra_operands_add_alike(hetra_operands *operands, const char *name,
+                                                       const hetra_view *view, hetra_access access);
+
+// Resolves the stream on the operands' device, and keeps their tensors' memory for it.
+HETRA_MUST_CHECK hetra_status hetra_operands_use(const hetra_operands *operands,
+                                                 hetra_stream **stream);
+
+#endif

@@ -1,0 +1,132 @@
+#include "tensor/view.h"
+
+#include "base/error.h"
+#include "memory/storage.h"
+
+hetra_view hetra_view_dense(void *data, hetra_dtype dtype, int32_t rank, const int64_t *shape) {
+  hetra_view view = {.data = data, .dtype = dtype, .rank = rank > 0 && !shape ? -1 : rank};
+  if (view.rank < 0 || view.rank > HETRA_MAX_RANK) return view;
+  // Unsigned, so that a shape too large to use wraps here and is refused later.
+  uint64_t stride = 1;
+  for (int32_t i = rank - 1; i >= 0; i--) {
+    view.shape[i] = shape[i];
+    view.strides[i] = (int64_t)stride;
+    stride *= (uint64_t)hetra_max(shape[i], 1);
+  }
+  return view;
+}
+
+hetra_view hetra_view_1d(void *data, hetra_dtype dtype, int64_t length) {
+  return hetra_view_dense(data, dtype, 1, &length);
+}
+
+hetra_view hetra_view_2d(void *data, hetra_dtype dtype, int64_t rows, int64_t columns) {
+  return hetra_view_dense(data, dtype, 2, (int64_t[]){rows, columns});
+}
+
+hetra_view_text hetra_view_describe(const hetra_view *view) {
+  hetra_view_text out = {""};
+  hetra_append(out.text, sizeof out.text, "%s[", hetra_dtype_name(view->dtype));
+  for (int32_t i = 0; i < view->rank; i++) {
+    hetra_append(out.text, sizeof out.text, "%s%" PRId64, i ? ", " : "", view->shape[i]);
+  }
+  hetra_append(out.text, sizeof out.text, "]");
+  return out;
+}
+
+static HETRA_COLD void say_overflow(const char *name, const hetra_view *view, const char *what) {
+  hetra_set_message("%s is %s, whose %s overflows 63 bits", name, hetra_view_describe(view).text, what);
+}
+
+HETRA_INLINE hetra_status check_shape(const char *name, const hetra_view *view, int64_t element_size,
+                                      int64_t *count) {
+  if (!element_size) return HETRA_INVALID("%s has dtype %d, which is not one", name, view->dtype);
+  if (view->rank < 0 || view->rank > HETRA_MAX_RANK) {
+    return HETRA_INVALID("%s has rank %d; it must be from 0 to %d, with a shape", name, view->rank,
+                         HETRA_MAX_RANK);
+  }
+  // Zero counts as one in `bytes`, so that no product of some of the dimensions overflows either.
+  int64_t elements = 1, bytes = element_size;
+  for (int32_t i = 0; i < view->rank; i++) {
+    if (view->shape[i] < 0) {
+      return HETRA_INVALID("%s is %s, with a negative dimension", name, hetra_view_describe(view).text);
+    }
+    if (!hetra_multiply(bytes, hetra_max(view->shape[i], 1), &bytes)) {
+      say_overflow(name, view, "size");
+      return HETRA_ERROR_OVERFLOW;
+    }
+    elements *= view->shape[i];
+  }
+  *count = elements;
+  return HETRA_OK;
+}
+
+hetra_status hetra_view_check_shape(const char *name, const hetra_view *view, int64_t *count) {
+  return check_shape(name, view, hetra_dtype_size(view->dtype), count);
+}
+
+// Half of the range is left spare, so that a stride times its whole dimension fits too.
+static bool measure(const hetra_view *view, hetra_extent *extent) {
+  const int64_t limit = INT64_MAX / 4;
+  int64_t dense_stride = 1;
+  for (int32_t i = view->rank - 1; i >= 0; i--) {
+    if (view->shape[i] == 1) continue;
+    extent->dense &= view->strides[i] == dense_stride;
+    dense_stride *= view->shape[i];
+    int64_t reach, *side = view->strides[i] < 0 ? &extent->begin : &extent->end;
+    if (!hetra_multiply((view->shape[i] - 1) * extent->element_size, view->strides[i], &reach) ||
+        !hetra_add(*side, reach, side)) {
+      return false;
+    }
+  }
+  return extent->begin > -limit && extent->end < limit &&
+         hetra_add(extent->begin, view->offset, &extent->begin) &&
+         hetra_add(extent->end + extent->element_size, view->offset, &extent->end);
+}
+
+static hetra_status check_inside(const char *name, const hetra_view *view,
+                                 const hetra_extent *extent) {
+  const hetra_storage *storage = view->storage;
+  if (view->data != storage->data || !hetra_device_equal(view->device, storage->device)) {
+    return HETRA_INVALID("%s does not have its tensor's data and device; move its offset instead",
+                         name);
+  }
+  if (extent->begin >= 0 && extent->end <= storage->size) return HETRA_OK;
+  return HETRA_INVALID("%s spans bytes %" PRId64 " to %" PRId64 " of a tensor that has %" PRId64,
+                       name, extent->begin, extent->end, storage->size);
+}
+
+hetra_status hetra_view_check(const char *name, const hetra_view *view, hetra_extent *extent) {
+  if (!view) return HETRA_INVALID("%s is missing", name);
+  *extent = (hetra_extent){.element_size = hetra_dtype_size(view->dtype), .dense = true};
+  HETRA_TRY(check_shape(name, view, extent->element_size, &extent->count));
+  if (HETRA_UNLIKELY(hetra_device_check(view->device) != HETRA_OK)) {
+    return HETRA_FAIL(HETRA_ERROR_NOT_FOUND, "%s: %s", name, hetra_error_message());
+  }
+  if (extent->count == 0) return HETRA_OK;
+  if (!measure(view, extent)) {
+    say_overflow(name, view, "span, with its strides and offset,");
+    return HETRA_ERROR_OVERFLOW;
+  }
+  if (!view->data) return HETRA_INVALID("%s has elements but its data is NULL", name);
+  bool addressable = hetra_driver_of(view->device)->table.flags & HETRA_BACKEND_HOST_ACCESSIBLE;
+  uint64_t address = (addressable ? (uintptr_t)view->data : 0) + (uint64_t)view->offset;
+  if (address & (uint64_t)(extent->element_size - 1)) {
+    return HETRA_INVALID("%s is not aligned to its %" PRId64 "-byte elements", name,
+                         extent->element_size);
+  }
+  return view->storage ? check_inside(name, view, extent) : HETRA_OK;
+}
+
+bool hetra_view_is_dense(const hetra_view *view) {
+  hetra_extent extent;
+  return hetra_view_check("view", view, &extent) == HETRA_OK && extent.dense;
+}
+
+hetra_status hetra_view_count(const hetra_view *view, int64_t *count) {
+  HETRA_REQUIRE(count);
+  hetra_extent extent;
+  HETRA_TRY(hetra_view_check("view", view, &extent));
+  *count = extent.count;
+  return HETRA_OK;
+}
