@@ -21,7 +21,8 @@ hetra_status hetra_cpu_stream_synchronize(void *handle);
 hetra_status hetra_cpu_stream_reset(void *handle);
 
 // Replaces *marker, which may be NULL, with one that finishes with the work queued so far.
-HETRA_MUST_CHECK hetra_status hetra_cpu_stream_mark(hetra_cpu_stream *stream, hetra_marker **marker);
+HETRA_MUST_CHECK hetra_status hetra_cpu_stream_mark(hetra_cpu_stream *stream,
+                                                    hetra_marker **marker);
 
 // Later work waits for the marker.
 HETRA_MUST_CHECK hetra_status hetra_cpu_stream_wait(hetra_cpu_stream *stream, hetra_marker *marker);

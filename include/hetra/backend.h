@@ -74,8 +74,8 @@ typedef struct hetra_backend {
   hetra_status (*row_kernel)(hetra_row_kernel *kernel, const char **isa);
 } hetra_backend;
 
-// Gives the back end a slot for the rest of the process. The table is copied; its strings must last.
-// May race with any other call. `type` may be NULL.
+// Gives the back end a slot for the rest of the process. The table is copied; its strings must
+// last. May race with any other call. `type` may be NULL.
 HETRA_CALL hetra_status hetra_backend_register(const hetra_backend *backend,
                                                hetra_device_type *type);
 

@@ -24,7 +24,8 @@ HETRA_CALL hetra_status hetra_broadcast(hetra_group *group, const hetra_view *bu
                                         hetra_stream *stream);
 
 // Lays the ranks' inputs end to end, in rank order, in the row-major order of `output`, which has
-// any shape with size times the input's elements. `input` may be this rank's part of a dense output.
+// any shape with size times the input's elements. `input` may be this rank's part of a dense
+// output.
 HETRA_CALL hetra_status hetra_all_gather(hetra_group *group, const hetra_view *input,
                                          const hetra_view *output, hetra_stream *stream);
 

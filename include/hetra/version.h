@@ -12,7 +12,8 @@ HETRA_BEGIN_DECLARATIONS
 
 #define HETRA_DOTTED_(major, minor, patch) #major "." #minor "." #patch
 #define HETRA_DOTTED(major, minor, patch) HETRA_DOTTED_(major, minor, patch)
-#define HETRA_VERSION_STRING HETRA_DOTTED(HETRA_VERSION_MAJOR, HETRA_VERSION_MINOR, HETRA_VERSION_PATCH)
+#define HETRA_VERSION_STRING \
+  HETRA_DOTTED(HETRA_VERSION_MAJOR, HETRA_VERSION_MINOR, HETRA_VERSION_PATCH)
 
 // The loaded library's version, as "major.minor.patch". The string is static.
 HETRA_API const char *hetra_version(void);

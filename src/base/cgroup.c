@@ -74,7 +74,8 @@ static int64_t tightest(const char *proc, const char *controller,
 // -1 if the file is missing or holds "max" or "-1".
 static int64_t number_in(const char *folder, const char *name) {
   char text[64];
-  return hetra_file_read(text, sizeof text, "%s/%s", folder, name) ? hetra_text_field(text, "") : -1;
+  return hetra_file_read(text, sizeof text, "%s/%s", folder, name) ? hetra_text_field(text, "")
+                                                                   : -1;
 }
 
 static int64_t cpus_of(const char *folder) {

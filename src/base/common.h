@@ -28,8 +28,8 @@
 HETRA_COLD void hetra_set_message(const char *format, ...) HETRA_PRINTF(1);
 
 // Refuses a NULL argument of a public function by its name.
-#define HETRA_REQUIRE(pointer)                                                             \
-  do {                                                                                     \
+#define HETRA_REQUIRE(pointer)                                                                  \
+  do {                                                                                          \
     if (HETRA_UNLIKELY(!(pointer))) return HETRA_INVALID("%s: %s is NULL", __func__, #pointer); \
   } while (0)
 

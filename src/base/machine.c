@@ -49,4 +49,6 @@ void hetra_processor_name(char *name, size_t capacity) {
   }
 }
 
-int64_t hetra_total_memory(void) { return (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+int64_t hetra_total_memory(void) {
+  return (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+}

@@ -30,7 +30,8 @@ void hetra_rows_init(hetra_rows *rows, const hetra_view *view, int64_t element_s
 }
 
 HETRA_INLINE void copy_each(hetra_strip to, hetra_strip from, int64_t count, size_t size) {
-  for (int64_t i = 0; i < count; i++) memcpy(to.data + i * to.step, from.data + i * from.step, size);
+  for (int64_t i = 0; i < count; i++)
+    memcpy(to.data + i * to.step, from.data + i * from.step, size);
 }
 
 void hetra_strip_copy(hetra_strip to, hetra_strip from, int64_t count, int64_t element_size) {

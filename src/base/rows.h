@@ -24,7 +24,8 @@ void hetra_rows_init(hetra_rows *rows, const hetra_view *view, int64_t element_s
 
 // Whether each row runs on into the next.
 static inline bool hetra_rows_can_join(const hetra_rows *rows) {
-  return rows->depth == 1 && (rows->count <= 1 || rows->outer[0].stride == rows->length * rows->step);
+  return rows->depth == 1 &&
+         (rows->count <= 1 || rows->outer[0].stride == rows->length * rows->step);
 }
 
 // Makes one long row of them.
@@ -47,7 +48,8 @@ static inline hetra_strip hetra_rows_strip(const hetra_rows *rows, int64_t row, 
 
 // A walk over a range of element numbers in stretches that each lie within one row:
 //
-//   for (hetra_stretch s = hetra_stretch_first(length, first, count); s.count; hetra_stretch_next(&s))
+//   for (hetra_stretch s = hetra_stretch_first(length, first, count); s.count;
+//   hetra_stretch_next(&s))
 typedef struct hetra_stretch {
   int64_t row, column, count;
   int64_t done;  // elements of the range before this stretch
@@ -57,7 +59,8 @@ typedef struct hetra_stretch {
 static inline hetra_stretch hetra_stretch_first(int64_t length, int64_t first, int64_t count) {
   int64_t row = first < length || count == 0 ? 0 : first / length;
   int64_t column = first - row * length;
-  return (hetra_stretch){row, column, count ? hetra_min(count, length - column) : 0, 0, length, count};
+  return (hetra_stretch){row, column, count ? hetra_min(count, length - column) : 0,
+                         0,   length, count};
 }
 
 static inline void hetra_stretch_next(hetra_stretch *stretch) {

@@ -26,7 +26,8 @@ static mapping *mappings;
 hetra_status hetra_shared_memory_create(const char *name, int64_t size, int *descriptor) {
   int file = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
   if (file < 0 || ftruncate(file, size) != 0 || fcntl(file, F_ADD_SEALS, SEALS) != 0) {
-    hetra_status status = HETRA_FAIL_ERRNO("cannot create %" PRId64 " bytes of shared memory", size);
+    hetra_status status =
+        HETRA_FAIL_ERRNO("cannot create %" PRId64 " bytes of shared memory", size);
     if (file >= 0) close(file);
     return status;
   }

@@ -5,7 +5,8 @@
 #include "base/common.h"
 
 // The size of `type` when `field` was its last: the smallest that a caller can ever have had.
-#define HETRA_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(__typeof__(((type *)0)->field)))
+#define HETRA_SIZE_THROUGH(type, field) \
+  (offsetof(type, field) + sizeof(__typeof__(((type *)0)->field)))
 
 // Copies the caller's struct into ours, zeroing the fields that it lacks. A field that we lack is
 // refused unless it is zero, so no setting is silently dropped.

@@ -42,7 +42,8 @@ hetra_status hetra_socket_listen(const char *name, int *listener) {
       listen(*listener, SOMAXCONN) == 0) {
     return HETRA_OK;
   }
-  hetra_status status = errno == EADDRINUSE ? HETRA_OK : HETRA_FAIL_ERRNO("cannot listen on @%s", name);
+  hetra_status status =
+      errno == EADDRINUSE ? HETRA_OK : HETRA_FAIL_ERRNO("cannot listen on @%s", name);
   hetra_close(listener);
   return status;
 }
@@ -92,7 +93,8 @@ hetra_status hetra_socket_send(int connection, const void *message, size_t size,
     header.msg_controllen = CMSG_SPACE(bytes);
   }
   if (sendmsg(connection, &header, MSG_NOSIGNAL) >= 0) return HETRA_OK;
-  return errno == EPIPE || errno == ECONNRESET ? closed() : HETRA_FAIL_ERRNO("cannot send to a rank");
+  return errno == EPIPE || errno == ECONNRESET ? closed()
+                                               : HETRA_FAIL_ERRNO("cannot send to a rank");
 }
 
 hetra_status hetra_socket_receive(int connection, void *message, size_t *size, int *descriptors,
@@ -106,7 +108,8 @@ hetra_status hetra_socket_receive(int connection, void *message, size_t *size, i
   *count = 0;
   ssize_t received = recvmsg(connection, &header, MSG_CMSG_CLOEXEC);
   // A peer that closed without reading ours shows as a reset first, and then its last message.
-  if (received < 0 && errno == ECONNRESET) received = recvmsg(connection, &header, MSG_CMSG_CLOEXEC);
+  if (received < 0 && errno == ECONNRESET)
+    received = recvmsg(connection, &header, MSG_CMSG_CLOEXEC);
   if (received < 0) return HETRA_FAIL_ERRNO("cannot receive from a rank");
 
   struct cmsghdr *part = CMSG_FIRSTHDR(&header);

@@ -15,7 +15,9 @@ typedef struct hetra_bell {
 
 void hetra_bell_wake(hetra_bell *bell);
 
-static inline bool hetra_bell_has_sleepers(hetra_bell *bell) { return atomic_load(&bell->word) & 1; }
+static inline bool hetra_bell_has_sleepers(hetra_bell *bell) {
+  return atomic_load(&bell->word) & 1;
+}
 
 // One load when nobody sleeps.
 static inline void hetra_bell_ring(hetra_bell *bell) {

@@ -8,7 +8,8 @@ hetra_status hetra_storage_create(hetra_device device, int64_t size, hetra_stora
   hetra_storage *created = HETRA_NEW(hetra_storage);
   if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
   *created = (hetra_storage){.references = 1, .device = device, .size = size};
-  hetra_status status = size ? stream->table->allocate(device.index, size, &created->data) : HETRA_OK;
+  hetra_status status =
+      size ? stream->table->allocate(device.index, size, &created->data) : HETRA_OK;
   if (status != HETRA_OK) {
     hetra_heap_free(created);
     return status;
@@ -61,7 +62,8 @@ static void pass(void *argument, hetra_status outcome) {
   hetra_storage *storage = *(hetra_storage **)argument;
   if (!hetra_reference_drop(&storage->references)) return;
   if (storage->size) {
-    hetra_driver_of(storage->device)->table.free(storage->device.index, storage->data, storage->size);
+    hetra_driver_of(storage->device)
+        ->table.free(storage->device.index, storage->data, storage->size);
   }
   hetra_heap_free(storage->streams);
   hetra_heap_free(storage);

@@ -31,8 +31,8 @@ static hetra_status check_gamma(const hetra_view *gamma, hetra_operands *operand
 
 hetra_status hetra_check_norm(const hetra_norm *options, hetra_operands *operands,
                               hetra_norm *norm) {
-  HETRA_TRY(hetra_sized_read("hetra_norm", options, HETRA_SIZE_THROUGH(hetra_norm, weight_bias), norm,
-                             sizeof *norm));
+  HETRA_TRY(hetra_sized_read("hetra_norm", options, HETRA_SIZE_THROUGH(hetra_norm, weight_bias),
+                             norm, sizeof *norm));
   if (!isfinite(norm->eps) || norm->eps < 0) {
     return HETRA_INVALID("eps is %g; it must be finite and not negative", (double)norm->eps);
   }

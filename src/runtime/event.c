@@ -91,8 +91,8 @@ static hetra_status check_timed(const char *name, hetra_event *event) {
   bool done;
   HETRA_TRY(hetra_event_query(event, &done));
   if (done) return HETRA_OK;
-  return HETRA_FAIL(HETRA_ERROR_INVALID_STATE, "the %s event has not finished; synchronise it first",
-                    name);
+  return HETRA_FAIL(HETRA_ERROR_INVALID_STATE,
+                    "the %s event has not finished; synchronise it first", name);
 }
 
 hetra_status hetra_event_elapsed(hetra_event *start, hetra_event *end, double *milliseconds) {

@@ -56,8 +56,8 @@ static hetra_status read_table(const hetra_backend *backend, hetra_backend *tabl
                       backend->abi < HETRA_BACKEND_ABI ? "old" : "new", backend->abi,
                       HETRA_BACKEND_ABI);
   }
-  HETRA_TRY(hetra_sized_read("hetra_backend", backend, HETRA_SIZE_THROUGH(hetra_backend, row_kernel),
-                             table, sizeof *table));
+  HETRA_TRY(hetra_sized_read("hetra_backend", backend,
+                             HETRA_SIZE_THROUGH(hetra_backend, row_kernel), table, sizeof *table));
   const char *name = table->name ? table->name : "";
   size_t length = strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789_");
   if (length == 0 || length > MAX_NAME_LENGTH || name[length]) {
@@ -125,7 +125,9 @@ static hetra_status find_type(const char *name, size_t length, hetra_device_type
                     (int)length, name, names);
 }
 
-bool hetra_backend_is_present(const char *name) { return name && type_named(name, strlen(name)) >= 0; }
+bool hetra_backend_is_present(const char *name) {
+  return name && type_named(name, strlen(name)) >= 0;
+}
 
 hetra_status hetra_backend_find(const char *name, hetra_device_type *type) {
   HETRA_REQUIRE(name);

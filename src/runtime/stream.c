@@ -121,8 +121,9 @@ static hetra_status check_task(hetra_task task, const void *argument, size_t siz
   if (!task.run) return HETRA_INVALID("hetra_stream_submit: the task's function is NULL");
   if (size > 0 && !argument) return HETRA_INVALID("hetra_stream_submit: argument is NULL");
   if (size <= HETRA_MAX_TASK_ARGUMENT) return HETRA_OK;
-  return HETRA_INVALID("a task's argument has %zu bytes, over the limit of %d; pass a pointer to it",
-                       size, HETRA_MAX_TASK_ARGUMENT);
+  return HETRA_INVALID(
+      "a task's argument has %zu bytes, over the limit of %d; pass a pointer to it", size,
+      HETRA_MAX_TASK_ARGUMENT);
 }
 
 hetra_status hetra_stream_submit(hetra_stream *stream, hetra_task task, void *argument,

@@ -35,11 +35,12 @@ hetra_view_text hetra_view_describe(const hetra_view *view) {
 }
 
 static HETRA_COLD void say_overflow(const char *name, const hetra_view *view, const char *what) {
-  hetra_set_message("%s is %s, whose %s overflows 63 bits", name, hetra_view_describe(view).text, what);
+  hetra_set_message("%s is %s, whose %s overflows 63 bits", name, hetra_view_describe(view).text,
+                    what);
 }
 
-HETRA_INLINE hetra_status check_shape(const char *name, const hetra_view *view, int64_t element_size,
-                                      int64_t *count) {
+HETRA_INLINE hetra_status check_shape(const char *name, const hetra_view *view,
+                                      int64_t element_size, int64_t *count) {
   if (!element_size) return HETRA_INVALID("%s has dtype %d, which is not one", name, view->dtype);
   if (view->rank < 0 || view->rank > HETRA_MAX_RANK) {
     return HETRA_INVALID("%s has rank %d; it must be from 0 to %d, with a shape", name, view->rank,
@@ -49,7 +50,8 @@ HETRA_INLINE hetra_status check_shape(const char *name, const hetra_view *view, 
   int64_t elements = 1, bytes = element_size;
   for (int32_t i = 0; i < view->rank; i++) {
     if (view->shape[i] < 0) {
-      return HETRA_INVALID("%s is %s, with a negative dimension", name, hetra_view_describe(view).text);
+      return HETRA_INVALID("%s is %s, with a negative dimension", name,
+                           hetra_view_describe(view).text);
     }
     if (!hetra_multiply(bytes, hetra_max(view->shape[i], 1), &bytes)) {
       say_overflow(name, view, "size");

@@ -25,7 +25,9 @@ HETRA_INLINE __m256i round_to_high_halves(__m256 value) {
   return _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
 }
 
-HETRA_INLINE __m128i to_f16(__m256 value) { return _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT); }
+HETRA_INLINE __m128i to_f16(__m256 value) {
+  return _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+}
 
 HETRA_INLINE block block_splat(float value) {
   block out;

@@ -85,10 +85,10 @@ HETRA_INLINE int64_t direct_length(hetra_dtype dtype, const hetra_row *row) {
   return packed ? row->length / BLOCK * BLOCK : 0;
 }
 
-#define FOR_DIRECT(at, end) \
-  for (place at = {0, BLOCK, true}; at.first < (end); at.first += BLOCK)
-#define FOR_TILED(at, begin, end) \
-  for (place at = {begin, 0, false}; (at.count = hetra_min(BLOCK, (end)-at.first)) > 0; at.first += BLOCK)
+#define FOR_DIRECT(at, end) for (place at = {0, BLOCK, true}; at.first < (end); at.first += BLOCK)
+#define FOR_TILED(at, begin, end)                                                       \
+  for (place at = {begin, 0, false}; (at.count = hetra_min(BLOCK, (end)-at.first)) > 0; \
+       at.first += BLOCK)
 
 HETRA_INLINE void run_row_in(hetra_dtype dtype, const hetra_row *row) {
   const pipeline p = {*row, row->sources[0], row->sources[row->source_count > 1]};

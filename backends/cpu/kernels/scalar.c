@@ -34,10 +34,10 @@ HETRA_INLINE uint16_t narrow(hetra_dtype dtype, float value) {
   // Below f16's normal range, adding 0.5 makes the hardware round at f16's last place.
   uint32_t subnormal = bits_of(float_of(magnitude) + 0.5F) - bits_of(0.5F);
   uint32_t normal = (magnitude - ((127 - 15) << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-  uint32_t half = magnitude > 0x7f800000            ? 0x7e00
-                  : magnitude >= bits_of(0x1p16F)   ? 0x7c00
-                  : magnitude >= bits_of(0x1p-14F)  ? normal
-                                                    : subnormal;
+  uint32_t half = magnitude > 0x7f800000           ? 0x7e00
+                  : magnitude >= bits_of(0x1p16F)  ? 0x7c00
+                  : magnitude >= bits_of(0x1p-14F) ? normal
+                                                   : subnormal;
   return (uint16_t)(half | (bits >> 16 & 0x8000));
 }
 

@@ -1,0 +1,36 @@
+# libhetra, shared and static, from one set of objects.
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c backends/cpu/*.c)
+set(kernels ${PROJECT_SOURCE_DIR}/backends/cpu/kernels)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_source_files_properties(${kernels}/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+else()
+  list(REMOVE_ITEM sources ${kernels}/avx2.c)
+endif()
+
+add_library(hetra_objects OBJECT ${sources})
+target_include_directories(hetra_objects PRIVATE include src backends)
+target_compile_options(hetra_objects PRIVATE -fno-semantic-interposition)
+set_target_properties(hetra_objects PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
+hetra_warnings(hetra_objects)
+
+find_package(Threads REQUIRED)
+add_library(hetra SHARED $<TARGET_OBJECTS:hetra_objects>)
+add_library(hetra_static STATIC $<TARGET_OBJECTS:hetra_objects>)
+add_library(hetra::hetra ALIAS hetra)
+add_library(hetra::static ALIAS hetra_static)
+
+foreach(target hetra hetra_static)
+  target_include_directories(${target} INTERFACE
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+    $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  target_link_libraries(${target} PRIVATE ${CMAKE_THREAD_LIBS_INIT} ${CMAKE_DL_LIBS})
+endforeach()
+set_target_properties(hetra_static PROPERTIES OUTPUT_NAME hetra EXPORT_NAME static)
+set_target_properties(hetra PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+# Workers and thread-exit handlers outlive any dlclose, so the library is never unloaded.
+target_link_options(hetra PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
+if(NOT HETRA_SANITIZE)
+  target_link_options(hetra PRIVATE LINKER:-z,defs)
+endif()

@@ -1,0 +1,3 @@
+add_executable(fused-all-reduce fused_all_reduce.c)
+target_link_libraries(fused-all-reduce PRIVATE hetra::hetra)
+hetra_warnings(fused-all-reduce)

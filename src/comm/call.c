@@ -1,0 +1,107 @@
+#include "comm/call.h"
+
+#include "comm/health.h"
+
+hetra_description hetra_description_of(hetra_collective collective, const hetra_view *view) {
+  hetra_description description = {.collective = (uint8_t)collective,
+                                   .dtype = (uint8_t)view->dtype,
+                                   .rows = 1,
+                                   .columns = hetra_view_row_length(view)};
+  for (int32_t i = 0; i + 1 < view->rank; i++) description.rows *= view->shape[i];
+  return description;
+}
+
+hetra_status hetra_call_agree(hetra_channel *channel, const hetra_call *call) {
+  (void)call;
+  return hetra_channel_exchange(channel);
+}
+
+static bool is_next(void *context) {
+  const hetra_call *call = context;
+  return atomic_load(&call->group->finished) + 1 == call->sequence;
+}
+
+static bool is_next_or_troubled(void *context) {
+  return is_next(context) || hetra_channel_is_troubled(&((hetra_call *)context)->group->channel);
+}
+
+// An earlier call is on another stream.
+static HETRA_COLD hetra_status await_turn(hetra_call *call) {
+  hetra_channel *channel = &call->group->channel;
+  int64_t deadline = hetra_now() + channel->options.timeout;
+  for (;;) {
+    hetra_wait(&call->group->turn, is_next_or_troubled, call, hetra_local_spin(), HETRA_WAIT_SLICE);
+    if (is_next(call)) return HETRA_OK;
+    HETRA_TRY(hetra_channel_status(channel));
+    hetra_status status = hetra_channel_check_interrupt(channel);
+    if (status == HETRA_OK && hetra_now() >= deadline) {
+      status = HETRA_FAIL(HETRA_ERROR_TIMEOUT,
+                          "rank %d timed out in call %" PRIu64 ", %s: its own call %" PRIu64
+                          " is held up on another stream",
+                          channel->rank, call->sequence, hetra_describe(&call->description).text,
+                          atomic_load(&call->group->finished) + 1);
+    }
+    if (status != HETRA_OK) return hetra_channel_fail(channel, status);
+  }
+}
+
+static hetra_status run(void *argument) {
+  hetra_call *call = argument;
+  hetra_channel *channel = &call->group->channel;
+  if (HETRA_UNLIKELY(!is_next(call))) HETRA_TRY(await_turn(call));
+  if (HETRA_UNLIKELY(hetra_channel_is_troubled(channel))) HETRA_TRY(hetra_channel_status(channel));
+  hetra_channel_begin(channel, call->sequence, &call->description);
+  HETRA_TRY(call->body(channel, call));
+  atomic_store(&call->group->finished, call->sequence);
+  hetra_bell_ring(&call->group->turn);
+  return HETRA_OK;
+}
+
+// The call has its number, so if it never ran the peers must be told not to wait for it.
+static HETRA_COLD void abandon(const hetra_call *call, hetra_status outcome) {
+  hetra_channel *channel = &call->group->channel;
+  if (!hetra_channel_is_troubled(channel)) {
+    hetra_failure *cause = hetra_failure_capture(outcome);
+    hetra_set_message("rank %d could not run call %" PRIu64 ", %s: %s", channel->rank,
+                      call->sequence, hetra_describe(&call->description).text,
+                      hetra_error_message());
+    hetra_channel_fail(channel, HETRA_ERROR_ABORTED);
+    hetra_ignore(hetra_failure_raise(cause));
+    hetra_failure_release(cause);
+  }
+  hetra_bell_ring(&call->group->turn);
+}
+
+static void finish(void *argument, hetra_status outcome) {
+  hetra_call *call = argument;
+  if (HETRA_UNLIKELY(outcome != HETRA_OK)) abandon(call, outcome);
+  hetra_group_release(call->group);
+}
+
+static hetra_status resolve(const hetra_operands *operands, hetra_stream **stream) {
+  if (!operands) return hetra_stream_resolve(stream);
+  hetra_device device = operands->list[0].view->device;
+  if (device.type == HETRA_DEVICE_CPU) return hetra_operands_use(operands, stream);
+  return HETRA_FAIL(HETRA_ERROR_UNSUPPORTED, "%s is on %s, and collectives take the CPU's memory",
+                    operands->list[0].name, hetra_device_label(device).text);
+}
+
+hetra_status hetra_call_submit(hetra_call *call, size_t size, const hetra_operands *operands,
+                               hetra_stream *stream) {
+  hetra_group *group = call->group;
+  HETRA_TRY(resolve(operands, &stream));
+  if (HETRA_UNLIKELY(hetra_channel_is_troubled(&group->channel))) {
+    HETRA_TRY(hetra_channel_status(&group->channel));
+  }
+  // Acquire and release hand `made` from one caller to the next.
+  if (atomic_exchange_explicit(&group->submitting, true, memory_order_acquire)) {
+    return HETRA_FAIL(HETRA_ERROR_BUSY,
+                      "%s was refused: another thread of rank %d is inside a call on this group",
+                      hetra_describe(&call->description).text, group->channel.rank);
+  }
+  call->sequence = ++group->made;
+  hetra_group_retain(group);
+  hetra_status status = hetra_stream_submit(stream, (hetra_task){run, finish}, call, size);
+  atomic_store_explicit(&group->submitting, false, memory_order_release);
+  return status;
+}

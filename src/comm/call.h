@@ -1,0 +1,28 @@
+// A collective on its way through a stream to the channel.
+#ifndef HETRA_COMM_CALL_H
+#define HETRA_COMM_CALL_H
+
+#include "comm/group.h"
+#include "tensor/operands.h"
+
+// The first member of each collective's own struct, which travels by value.
+typedef struct hetra_call {
+  hetra_group *group;
+  hetra_description description;
+  // Takes the call's steps, with the channel to itself.
+  hetra_status (*body)(hetra_channel *channel, const struct hetra_call *call);
+  uint64_t sequence;  // set by hetra_call_submit
+} hetra_call;
+
+// Starts a description from a checked view, as rows along its last dimension.
+hetra_description hetra_description_of(hetra_collective collective, const hetra_view *view);
+
+// Queues the `size` bytes that begin with `call`. `operands` may be NULL.
+HETRA_MUST_CHECK hetra_status hetra_call_submit(hetra_call *call, size_t size,
+                                                const hetra_operands *operands,
+                                                hetra_stream *stream);
+
+// The body of a call that has nothing to it but agreeing.
+hetra_status hetra_call_agree(hetra_channel *channel, const hetra_call *call);
+
+#endif

@@ -1,0 +1,119 @@
+// The channel: the shared memory through which a host's ranks move in lock step.
+//
+// Each rank owns a segment with two slots, each with a flag. In step n a rank fills its slot n % 2,
+// posts n in that slot's flag, waits for everyone's flag, and reads their slots. No one can be
+// reading the slot that it fills next: each peer finished with step n - 1 before it posted n.
+//
+// One thread at a time takes steps. Any thread may call the functions of health.h.
+#ifndef HETRA_COMM_CHANNEL_H
+#define HETRA_COMM_CHANNEL_H
+
+#include "base/error.h"
+#include "base/process.h"
+#include "base/wait.h"
+#include "comm/description.h"
+#include "comm/rendezvous.h"
+
+#define HETRA_SLOT_BYTES (INT64_C(512) * 1024)
+
+// Steps are counted from just below the wrap, so that every run crosses it early and not after
+// days.
+#define HETRA_FIRST_STEP (UINT32_MAX - 100)
+
+typedef struct hetra_flag {
+  alignas(HETRA_CACHE_LINE) _Atomic uint32_t step;
+  // Of the call that last began in this slot. They are atomic only for the report of a timeout,
+  // which reads them while their owner may be writing.
+  _Atomic uint64_t sequence;
+  _Atomic uint64_t description[sizeof(hetra_description) / sizeof(uint64_t)];
+} hetra_flag;
+
+// The group's state, in rank 0's segment. While all goes well and nobody sleeps it is only read.
+typedef struct hetra_commons {
+  alignas(HETRA_CACHE_LINE) hetra_bell bell;
+  _Atomic uint32_t reporter;  // 1 + the rank whose segment holds the first failure
+  _Atomic uint64_t left;      // a bit for each rank that has
+} hetra_commons;
+
+typedef struct hetra_segment {
+  hetra_commons commons;
+  hetra_flag flags[2];
+  int32_t failure_status;
+  char failure_text[HETRA_MESSAGE_SIZE];
+  alignas(4096) char slots[2][HETRA_SLOT_BYTES];
+} hetra_segment;
+
+typedef struct hetra_channel_options {
+  int64_t timeout;
+  int64_t spin;  // negative: by the number of CPUs
+  bool (*interrupt)(void *context);
+  void *interrupt_context;
+  int32_t numa_node;  // negative: the caller's
+} hetra_channel_options;
+
+typedef struct hetra_channel {
+  int32_t rank, size;
+  uint32_t step;    // the last that this rank posted
+  int32_t arrived;  // the ranks below this one have posted it too
+  // The call in progress, numbered from 1, and whether the others have yet to be compared with it.
+  uint64_t sequence;
+  const hetra_description *call;
+  bool opening;
+
+  hetra_channel_options options;
+  hetra_commons *commons;
+  hetra_segment *segments[HETRA_MAX_GROUP_SIZE];
+  int lifelines[HETRA_MAX_GROUP_SIZE];  // -1 for the ranks of this process
+  hetra_lifeline own_lifeline;
+  atomic_flag reporting;
+  hetra_roster roster;
+} hetra_channel;
+
+// Meets the other ranks. While it waits, the loss of any of `members`, a bit for each rank of
+// `parent`, ends the meeting; `parent` may be NULL. Close the channel whether or not this succeeds.
+HETRA_MUST_CHECK hetra_status hetra_channel_open(hetra_channel *channel, hetra_seat seat,
+                                                 const hetra_channel_options *options,
+                                                 const hetra_channel *parent, uint64_t members);
+void hetra_channel_close(hetra_channel *channel);
+
+// How long a wait for a peer would poll just now.
+int64_t hetra_channel_spin(const hetra_channel *channel);
+
+// Begins a call, which must then take at least one step. `call` must last until it ends.
+static inline void hetra_channel_begin(hetra_channel *channel, uint64_t sequence,
+                                       const hetra_description *call) {
+  channel->sequence = sequence;
+  channel->call = call;
+  channel->opening = true;
+}
+
+// The slot to fill before the next post.
+static inline char *hetra_channel_outbox(const hetra_channel *channel) {
+  return channel->segments[channel->rank]->slots[(channel->step + 1) % 2];
+}
+
+// A rank's slot in the step just posted: this rank's at once, a peer's after the wait.
+static inline char *hetra_channel_inbox(const hetra_channel *channel, int32_t rank) {
+  return channel->segments[rank]->slots[channel->step % 2];
+}
+
+void hetra_channel_post(hetra_channel *channel);
+HETRA_MUST_CHECK hetra_status hetra_channel_wait(hetra_channel *channel);
+
+static inline HETRA_MUST_CHECK hetra_status hetra_channel_exchange(hetra_channel *channel) {
+  hetra_channel_post(channel);
+  return hetra_channel_wait(channel);
+}
+
+// Reads a flag's description.
+static inline hetra_description hetra_flag_description(const hetra_flag *flag) {
+  uint64_t words[HETRA_COUNT_OF(flag->description)];
+  for (size_t i = 0; i < HETRA_COUNT_OF(words); i++) {
+    words[i] = atomic_load_explicit(&flag->description[i], memory_order_relaxed);
+  }
+  hetra_description call;
+  memcpy(&call, words, sizeof call);
+  return call;
+}
+
+#endif

@@ -1,0 +1,32 @@
+#include "comm/description.h"
+
+#include "base/error.h"
+#include "hetra/fusion.h"
+
+static const char *name_of(hetra_collective collective) {
+  switch (collective) {
+    case HETRA_COLLECTIVE_BARRIER: return "barrier";
+    case HETRA_COLLECTIVE_BROADCAST: return "broadcast";
+    case HETRA_COLLECTIVE_ALL_GATHER: return "all-gather";
+    case HETRA_COLLECTIVE_WORKSPACE: return "workspace creation";
+    case HETRA_COLLECTIVE_ALL_REDUCE: return "all-reduce";
+  }
+  return "an unknown collective";
+}
+
+hetra_description_text hetra_describe(const hetra_description *call) {
+  hetra_description_text out = {""};
+#define APPEND(...) hetra_append(out.text, sizeof out.text, __VA_ARGS__)
+  APPEND("%s", name_of(call->collective));
+  if (call->dtype) {
+    APPEND(" of %s[%" PRId64 ", %" PRId64 "]", hetra_dtype_name(call->dtype), call->rows,
+           call->columns);
+  }
+  if (call->collective == HETRA_COLLECTIVE_BROADCAST) APPEND(" from rank %d", call->root);
+  if (call->collective == HETRA_COLLECTIVE_ALL_REDUCE) {
+    APPEND(" (pattern %d, %s)", call->pattern,
+           call->algorithm == HETRA_ALGORITHM_ONE_SHOT ? "one-shot" : "two-shot");
+  }
+#undef APPEND
+  return out;
+}

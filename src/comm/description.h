@@ -1,0 +1,31 @@
+// What a rank says it is calling. It travels in the cache line of the call's first flag.
+#ifndef HETRA_COMM_DESCRIPTION_H
+#define HETRA_COMM_DESCRIPTION_H
+
+#include "base/common.h"
+
+typedef enum hetra_collective {
+  HETRA_COLLECTIVE_BARRIER = 1,
+  HETRA_COLLECTIVE_BROADCAST,
+  HETRA_COLLECTIVE_ALL_GATHER,
+  HETRA_COLLECTIVE_WORKSPACE,
+  HETRA_COLLECTIVE_ALL_REDUCE,
+} hetra_collective;
+
+// Ranks agree if these are equal byte for byte, so there is no padding.
+typedef struct hetra_description {
+  uint8_t collective;
+  uint8_t dtype;
+  uint8_t pattern;
+  uint8_t algorithm;
+  int32_t root;
+  int64_t rows, columns;
+} hetra_description;
+
+typedef struct hetra_description_text {
+  char text[160];
+} hetra_description_text;
+
+HETRA_COLD hetra_description_text hetra_describe(const hetra_description *call);
+
+#endif

@@ -1,0 +1,16 @@
+// A group is a channel, and the order in which calls get to use it.
+#ifndef HETRA_COMM_GROUP_H
+#define HETRA_COMM_GROUP_H
+
+#include "comm/channel.h"
+
+struct hetra_group {
+  hetra_references references;
+  atomic_bool submitting;     // a thread is making a call; guards `made`
+  uint64_t made;              // calls so far
+  _Atomic uint64_t finished;  // of those; storing it hands the channel to the next
+  hetra_bell turn;
+  hetra_channel channel;
+};
+
+#endif

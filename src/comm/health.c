@@ -1,0 +1,123 @@
+#include "comm/health.h"
+
+#include <stdio.h>
+
+#include "base/socket.h"
+
+hetra_status hetra_channel_failure(const hetra_channel *channel) {
+  uint32_t reporter = atomic_load(&channel->commons->reporter);
+  if (HETRA_LIKELY(!reporter)) return HETRA_OK;
+  const hetra_segment *segment = channel->segments[reporter - 1];
+  return HETRA_FAIL((hetra_status)segment->failure_status, "%s", segment->failure_text);
+}
+
+hetra_status hetra_channel_fail(hetra_channel *channel, hetra_status status) {
+  // A rank writes its own record whole before it claims the group's, so dying in between is
+  // harmless.
+  if (!atomic_flag_test_and_set(&channel->reporting)) {
+    hetra_segment *own = channel->segments[channel->rank];
+    own->failure_status = (int32_t)status;
+    snprintf(own->failure_text, sizeof own->failure_text, "%s", hetra_error_message());
+    uint32_t nobody = 0;
+    atomic_compare_exchange_strong(&channel->commons->reporter, &nobody,
+                                   (uint32_t)channel->rank + 1);
+    hetra_bell_ring(&channel->commons->bell);
+  }
+  HETRA_TRY(hetra_channel_failure(channel));
+  return status;
+}
+
+void hetra_channel_leave(hetra_channel *channel) {
+  atomic_fetch_or(&channel->commons->left, UINT64_C(1) << channel->rank);
+  hetra_bell_ring(&channel->commons->bell);
+}
+
+hetra_status hetra_channel_check_members(const hetra_channel *channel, uint64_t members) {
+  // A rank that leaves and then exits has left, so look for exits first. But of a rank that died
+  // and one that left, the first is the likelier cause of the second.
+  int lifelines[HETRA_MAX_GROUP_SIZE];
+  for (int32_t rank = 0; rank < channel->size; rank++) {
+    lifelines[rank] = members >> rank & 1 ? channel->lifelines[rank] : -1;
+  }
+  for (int32_t rank; (rank = hetra_poll(lifelines, channel->size, 0)) >= 0; lifelines[rank] = -1) {
+    if (atomic_load(&channel->commons->left) >> rank & 1) continue;
+    return HETRA_FAIL(HETRA_ERROR_PEER_DIED,
+                      "rank %d died: its process, %d, ended without leaving the group", rank,
+                      channel->roster.processes[rank].id);
+  }
+  uint64_t left = atomic_load(&channel->commons->left) & members;
+  if (!left) return HETRA_OK;
+  return HETRA_FAIL(HETRA_ERROR_PEER_LEFT, "rank %d has left the group", __builtin_ctzll(left));
+}
+
+hetra_status hetra_channel_status(hetra_channel *channel) {
+  if (atomic_load(&channel->commons->left) >> channel->rank & 1) {
+    return HETRA_FAIL(HETRA_ERROR_INVALID_STATE, "rank %d has closed this group", channel->rank);
+  }
+  HETRA_TRY(hetra_channel_failure(channel));
+  hetra_status status = hetra_channel_check_members(channel, UINT64_MAX);
+  return status == HETRA_OK ? status : hetra_channel_fail(channel, status);
+}
+
+hetra_status hetra_channel_check_interrupt(const hetra_channel *channel) {
+  const hetra_channel_options *options = &channel->options;
+  if (!options->interrupt || !options->interrupt(options->interrupt_context)) return HETRA_OK;
+  return HETRA_FAIL(HETRA_ERROR_INTERRUPTED, "rank %d was interrupted while waiting for its peers",
+                    channel->rank);
+}
+
+static uint64_t last_sequence(const hetra_segment *segment) {
+  uint64_t even = atomic_load(&segment->flags[0].sequence);
+  uint64_t odd = atomic_load(&segment->flags[1].sequence);
+  return even > odd ? even : odd;
+}
+
+hetra_status hetra_channel_describe_timeout(const hetra_channel *channel) {
+  char late[5 * HETRA_MAX_GROUP_SIZE] = "", progress[HETRA_MESSAGE_SIZE] = "";
+  for (int32_t rank = 0; rank < channel->size; rank++) {
+    const hetra_segment *segment = channel->segments[rank];
+    if (rank == channel->arrived ||
+        atomic_load(&segment->flags[channel->step % 2].step) != channel->step) {
+      hetra_append(late, sizeof late, "%s%d", *late ? ", " : "", rank);
+    }
+    // A run of ranks at the same call is named once, so that 64 fit.
+    int32_t first = rank;
+    uint64_t sequence = last_sequence(segment);
+    if (channel->size > 8) {
+      if (rank + 1 < channel->size && last_sequence(channel->segments[rank + 1]) == sequence)
+        continue;
+      while (first > 0 && last_sequence(channel->segments[first - 1]) == sequence) first--;
+    }
+    hetra_append(progress, sizeof progress, "%srank %d", *progress ? ", " : "", first);
+    if (first < rank) hetra_append(progress, sizeof progress, " to %d", rank);
+    hetra_append(progress, sizeof progress, ": %" PRIu64, sequence);
+  }
+  return HETRA_FAIL(HETRA_ERROR_TIMEOUT,
+                    "rank %d timed out after %g s waiting for rank%s %s in call %" PRIu64
+                    ", %s; the last call that each began is %s",
+                    channel->rank, hetra_seconds(channel->options.timeout),
+                    strchr(late, ',') ? "s" : "", late, channel->sequence,
+                    hetra_describe(channel->call).text, progress);
+}
+
+hetra_status hetra_channel_describe_mismatch(const hetra_channel *channel) {
+  hetra_description calls[HETRA_MAX_GROUP_SIZE] = {0};
+  for (int32_t rank = 0; rank < channel->size; rank++) {
+    calls[rank] = hetra_flag_description(&channel->segments[rank]->flags[channel->step % 2]);
+  }
+  // The culprit is the first rank to differ from the commonest call.
+  int32_t typical = 0, culprit = 0;
+  for (int32_t rank = 0, most = 0; rank < channel->size; rank++) {
+    int32_t alike = 0;
+    for (int32_t i = 0; i < channel->size; i++)
+      alike += !memcmp(&calls[i], &calls[rank], sizeof *calls);
+    if (alike > most) typical = rank;
+    if (alike > most) most = alike;
+  }
+  while (culprit + 1 < channel->size && !memcmp(&calls[culprit], &calls[typical], sizeof *calls))
+    culprit++;
+  return HETRA_FAIL(HETRA_ERROR_MISMATCH,
+                    "ranks disagree on call %" PRIu64 ": rank %d called %s, but rank %d called %s",
+                    channel->sequence, culprit, hetra_describe(&calls[culprit]).text, typical,
+                    hetra_describe(&calls[typical]).text);
+}

@@ -1,0 +1,34 @@
+// How a channel fails. The first failure that any rank reports becomes the group's, word for word.
+#ifndef HETRA_COMM_HEALTH_H
+#define HETRA_COMM_HEALTH_H
+
+#include "comm/channel.h"
+
+// Whether the group has failed or a rank has left. One cache line, and no system call.
+static inline bool hetra_channel_is_troubled(const hetra_channel *channel) {
+  return atomic_load(&channel->commons->reporter) || atomic_load(&channel->commons->left);
+}
+
+// The group's failure, if it has one.
+HETRA_MUST_CHECK hetra_status hetra_channel_failure(const hetra_channel *channel);
+
+// Offers `status`, with this thread's message, as the group's failure. Returns whichever was first.
+hetra_status hetra_channel_fail(hetra_channel *channel, hetra_status status);
+
+void hetra_channel_leave(hetra_channel *channel);
+
+// Whether a call could still succeed. A rank that has gone fails the group.
+HETRA_MUST_CHECK hetra_status hetra_channel_status(hetra_channel *channel);
+
+// The rest only return a status and set this thread's message.
+
+// Fails if one of the ranks in the mask has died or left.
+HETRA_MUST_CHECK hetra_status hetra_channel_check_members(const hetra_channel *channel,
+                                                          uint64_t members);
+HETRA_MUST_CHECK hetra_status hetra_channel_check_interrupt(const hetra_channel *channel);
+
+// For the thread that is taking a step.
+HETRA_COLD hetra_status hetra_channel_describe_timeout(const hetra_channel *channel);
+HETRA_COLD hetra_status hetra_channel_describe_mismatch(const hetra_channel *channel);
+
+#endif

@@ -1,0 +1,60 @@
+#include "comm/identity.h"
+
+#include "base/process.h"
+
+#define ID_MAGIC "hetra-id"
+#define ID_VERSION 1
+
+// What the bytes of a hetra_group_id hold; the rest are zero.
+typedef struct id_fields {
+  char magic[8];
+  uint64_t version;
+  uint64_t host;  // 0: any
+  hetra_venue venue;
+} id_fields;
+
+hetra_venue hetra_venue_within(hetra_venue outer, const void *bytes, size_t size) {
+  uint64_t first = hetra_hash(hetra_hash(HETRA_HASH_START, &outer, sizeof outer), bytes, size);
+  return (hetra_venue){{first, hetra_hash(first ^ outer.key[1], bytes, size)}};
+}
+
+static void write_id(uint64_t host, hetra_venue venue, hetra_group_id *id) {
+  id_fields fields = {ID_MAGIC, ID_VERSION, host, venue};
+  *id = (hetra_group_id){0};
+  memcpy(id->bytes, &fields, sizeof fields);
+}
+
+hetra_status hetra_group_id_create(hetra_group_id *id) {
+  HETRA_REQUIRE(id);
+  hetra_venue venue;
+  HETRA_TRY(hetra_entropy(&venue, sizeof venue));
+  write_id(hetra_host_token(), venue, id);
+  return HETRA_OK;
+}
+
+hetra_status hetra_group_id_from_name(const char *name, hetra_group_id *id) {
+  HETRA_REQUIRE(name);
+  HETRA_REQUIRE(id);
+  write_id(0, hetra_venue_within((hetra_venue){0}, name, strlen(name)), id);
+  return HETRA_OK;
+}
+
+hetra_status hetra_venue_from_id(const hetra_group_id *id, hetra_venue *venue) {
+  id_fields fields;
+  memcpy(&fields, id->bytes, sizeof fields);
+  if (memcmp(fields.magic, ID_MAGIC, sizeof fields.magic) != 0) {
+    return HETRA_INVALID("the group id did not come from hetra_group_id_create or _from_name");
+  }
+  if (fields.version != ID_VERSION) {
+    return HETRA_FAIL(HETRA_ERROR_INCOMPATIBLE,
+                      "the group id has version %" PRIu64 " and this library reads version %d",
+                      fields.version, ID_VERSION);
+  }
+  if (fields.host && fields.host != hetra_host_token()) {
+    return HETRA_FAIL(HETRA_ERROR_NO_TRANSPORT,
+                      "this rank and the one that made the group id are on different "
+                      "hosts" HETRA_NO_TRANSPORT_ADVICE);
+  }
+  *venue = fields.venue;
+  return HETRA_OK;
+}

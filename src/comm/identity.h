@@ -1,0 +1,31 @@
+// Where a group meets, and which rank this is.
+#ifndef HETRA_COMM_IDENTITY_H
+#define HETRA_COMM_IDENTITY_H
+
+#include "base/common.h"
+#include "hetra/group.h"
+
+// The abstract socket's name is made of the user and these.
+typedef struct hetra_venue {
+  uint64_t key[2];
+} hetra_venue;
+
+typedef struct hetra_seat {
+  hetra_venue venue;
+  int32_t rank, size;
+} hetra_seat;
+
+// A venue of its own for each value of `bytes`.
+hetra_venue hetra_venue_within(hetra_venue outer, const void *bytes, size_t size);
+
+// Refuses an id that is not one, or that was made on another host.
+HETRA_MUST_CHECK hetra_status hetra_venue_from_id(const hetra_group_id *id, hetra_venue *venue);
+
+// From the launcher's variables.
+HETRA_MUST_CHECK hetra_status hetra_seat_from_launcher(hetra_seat *seat);
+
+// Ends the message of each HETRA_ERROR_NO_TRANSPORT.
+#define HETRA_NO_TRANSPORT_ADVICE \
+  "; they share no memory, so put all ranks on one host and in one network namespace"
+
+#endif

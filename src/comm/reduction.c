@@ -1,0 +1,160 @@
+// The message is cut into pieces that fit in cache, and each is finished before the next begins.
+//
+// One-shot takes one step for a piece: every rank stages it, then sums all the ranks' copies.
+// Two-shot takes two: every rank stages the shares that are not its own, sums its own share into
+// its next slot, and then collects everyone's sums. Either way the last reading of staged data
+// feeds the row kernel directly, so the residual and the norm cost no extra pass over memory.
+#include "comm/reduction.h"
+
+#include <stdlib.h>
+static int64_t tune(const char *n, int64_t d) {
+  const char *v = getenv(n);
+  return v ? atol(v) : d;
+}
+#define TUNE(n, d)             \
+  ({                           \
+    static int64_t v = -1;     \
+    if (v < 0) v = tune(n, d); \
+    v;                         \
+  })
+
+#define PIECE_BYTES TUNE("T_PIECE", 128 * 1024)
+
+typedef struct range {
+  int64_t first, count;  // element numbers
+} range;
+
+// How the ranks cut the message.
+typedef struct plan {
+  const hetra_reduction *job;
+  int64_t element_size;
+  int64_t
+      grain;  // pieces and shares are made of these: whole rows if they can be, else cache lines
+  int64_t piece;
+  bool norm_at_once;  // rows arrive whole
+} plan;
+
+hetra_algorithm hetra_reduction_choose(int32_t ranks, int64_t bytes, hetra_dtype dtype, bool norm) {
+  (void)dtype;
+  (void)norm;
+  return ranks == 1 || bytes * (ranks - 1) <= TUNE("T_ONE", 32768) ? HETRA_ALGORITHM_ONE_SHOT
+                                                                   : HETRA_ALGORITHM_TWO_SHOT;
+}
+
+static plan make_plan(const hetra_reduction *job, int32_t shares) {
+  const hetra_description *call = &job->call.description;
+  int64_t size = job->input.element_size;
+  plan p = {job, size, size == 4 ? 16 : 32, PIECE_BYTES / size, false};
+  if (job->norm.data && call->rows >= shares && call->columns * shares <= p.piece) {
+    p.grain = call->columns;
+    if (call->rows * call->columns > p.piece) p.piece -= p.piece % (p.grain * shares);
+    p.norm_at_once = true;
+  }
+  return p;
+}
+
+// A rank's share of a piece, from the piece's start.
+static range share_of(const plan *p, int64_t count, int32_t rank, int32_t ranks) {
+  uint32_t grains = (uint32_t)(count + p->grain - 1) / (uint32_t)p->grain;
+  int64_t first = grains * (uint32_t)rank / (uint32_t)ranks * p->grain;
+  int64_t end = grains * (uint32_t)(rank + 1) / (uint32_t)ranks * p->grain;
+  return (range){first, hetra_min(end, count) - first};
+}
+
+// Sums a range over `sources`, which are packed and start at it, with NULL standing for this rank's
+// own input. The sums go to `packed` if there is one, else on through the rest of the pipeline.
+static void combine(const plan *p, range span, char *const *sources, int32_t count, char *packed) {
+  const hetra_reduction *job = p->job;
+  hetra_strip strips[HETRA_MAX_GROUP_SIZE];
+  hetra_row row = job->stages;
+  row.sources = strips;
+  row.source_count = count;
+  for (hetra_stretch s = hetra_stretch_first(job->input.length, span.first, span.count); s.count;
+       hetra_stretch_next(&s)) {
+    int64_t offset = s.done * p->element_size;
+    for (int32_t i = 0; i < count; i++) {
+      strips[i] = sources[i] ? (hetra_strip){sources[i] + offset, p->element_size}
+                             : hetra_rows_strip(&job->input, s.row, s.column);
+    }
+    row.length = s.count;
+    if (packed) {
+      row.sum = (hetra_strip){packed + offset, p->element_size};
+    } else {
+      row.residual = hetra_rows_strip(&job->residual, s.row, s.column);
+      row.sum = hetra_rows_strip(&job->sum, s.row, s.column);
+      if (p->norm_at_once) row.norm = hetra_rows_strip(&job->norm, s.row, 0);
+    }
+    job->kernel(&row);
+  }
+}
+
+// Normalises the rows that came in parts and whose last part is in this piece.
+static void normalize_late(const plan *p, range piece) {
+  const hetra_reduction *job = p->job;
+  hetra_row row = job->stages;
+  row.length = job->input.length;
+  row.sources = &row.sum;
+  row.source_count = 1;
+  for (int64_t i = piece.first / row.length; i < (piece.first + piece.count) / row.length; i++) {
+    row.sum = hetra_rows_strip(&job->sum, i, 0);
+    row.norm = hetra_rows_strip(&job->norm, i, 0);
+    job->kernel(&row);
+  }
+}
+
+static void stage(const plan *p, const hetra_channel *channel, range piece, int64_t from,
+                  int64_t to) {
+  hetra_rows_read(&p->job->input, piece.first + from, to - from,
+                  hetra_channel_outbox(channel) + from * p->element_size);
+}
+
+static void find_sources(const hetra_channel *channel, int64_t offset, char **sources) {
+  for (int32_t rank = 0; rank < channel->size; rank++) {
+    sources[rank] = rank == channel->rank ? NULL : hetra_channel_inbox(channel, rank) + offset;
+  }
+}
+
+static hetra_status one_shot(const plan *p, hetra_channel *channel, range piece) {
+  char *sources[HETRA_MAX_GROUP_SIZE];
+  if (channel->size > 1) stage(p, channel, piece, 0, piece.count);
+  HETRA_TRY(hetra_channel_exchange(channel));
+  find_sources(channel, 0, sources);
+  combine(p, piece, sources, channel->size, NULL);
+  return HETRA_OK;
+}
+
+static hetra_status two_shot(const plan *p, hetra_channel *channel, range piece) {
+  char *sources[HETRA_MAX_GROUP_SIZE];
+  range own = share_of(p, piece.count, channel->rank, channel->size);
+  stage(p, channel, piece, 0, own.first);
+  stage(p, channel, piece, own.first + own.count, piece.count);
+  HETRA_TRY(hetra_channel_exchange(channel));
+  find_sources(channel, own.first * p->element_size, sources);
+  combine(p, (range){piece.first + own.first, own.count}, sources, channel->size,
+          hetra_channel_outbox(channel));
+  hetra_channel_post(channel);
+
+  // This rank's own share comes first, while the others' are on their way.
+  for (int32_t i = 0; i < channel->size; i++) {
+    int32_t rank = (channel->rank + i) % channel->size;
+    range share = share_of(p, piece.count, rank, channel->size);
+    char *sums = hetra_channel_inbox(channel, rank);
+    combine(p, (range){piece.first + share.first, share.count}, &sums, 1, NULL);
+    if (i == 0) HETRA_TRY(hetra_channel_wait(channel));
+  }
+  return HETRA_OK;
+}
+
+hetra_status hetra_reduction_run(hetra_channel *channel, const hetra_call *call) {
+  const hetra_reduction *job = (const hetra_reduction *)call;
+  int64_t total = call->description.rows * call->description.columns;
+  if (total == 0) return hetra_channel_exchange(channel);
+  bool in_shares = call->description.algorithm == HETRA_ALGORITHM_TWO_SHOT;
+  plan p = make_plan(job, in_shares ? channel->size : 1);
+  for (range piece = {0}; piece.first < total; piece.first += piece.count) {
+    piece.count = hetra_min(p.piece, total - piece.first);
+    HETRA_TRY(in_shares ? two_shot(&p, channel, piece) : one_shot(&p, channel, piece));
+    if (job->norm.data && !p.norm_at_once) normalize_late(&p, piece);
+  }
+  return HETRA_OK;
+}

@@ -1,0 +1,146 @@
+#include "comm/workspace.h"
+
+#include "base/heap.h"
+#include "base/sized.h"
+#include "comm/call.h"
+
+struct hetra_workspace {
+  hetra_references references;
+  int32_t rank, size;
+  int64_t capacity;
+
+  hetra_lock lock;
+  hetra_group *group;  // NULL once closed
+  bool has_device;
+  hetra_device device;
+};
+
+static hetra_status bytes_for(int64_t tokens, int64_t hidden_size, hetra_dtype dtype,
+                              int64_t *bytes) {
+  hetra_view largest = hetra_view_2d(NULL, dtype, tokens, hidden_size);
+  HETRA_TRY(hetra_view_check_shape("the workspace's max_tokens by hidden_size", &largest, bytes));
+  *bytes *= hetra_dtype_size(dtype);
+  return HETRA_OK;
+}
+
+static hetra_status check_device(hetra_device device) {
+  HETRA_TRY(hetra_device_check(device));
+  if (device.type == HETRA_DEVICE_CPU) return HETRA_OK;
+  return HETRA_UNSUPPORTED(&hetra_driver_of(device)->table, "workspaces");
+}
+
+static hetra_status agree(hetra_group *group, const hetra_workspace_options *options) {
+  hetra_call call = {group,
+                     {.collective = HETRA_COLLECTIVE_WORKSPACE,
+                      .dtype = (uint8_t)options->dtype,
+                      .rows = options->max_tokens,
+                      .columns = options->hidden_size},
+                     .body = hetra_call_agree};
+  // The inline stream of a CPU that is in use anyway, so as not to start another.
+  hetra_device device = options->device ? *options->device : hetra_current_device();
+  hetra_stream *stream;
+  HETRA_TRY(hetra_default_stream(device.type == HETRA_DEVICE_CPU ? device : hetra_cpu(0), &stream));
+  return hetra_call_submit(&call, sizeof call, NULL, stream);
+}
+
+hetra_status hetra_workspace_create(hetra_group *group, const hetra_workspace_options *options,
+                                    hetra_workspace **workspace) {
+  HETRA_REQUIRE(group);
+  HETRA_REQUIRE(workspace);
+  hetra_workspace_options ours = {0};
+  if (options) {
+    HETRA_TRY(hetra_sized_read("hetra_workspace_options", options,
+                               HETRA_SIZE_THROUGH(hetra_workspace_options, device), &ours,
+                               sizeof ours));
+  }
+  int64_t capacity = 0;
+  if (ours.max_tokens || ours.hidden_size || ours.dtype) {
+    HETRA_TRY(bytes_for(ours.max_tokens, ours.hidden_size, ours.dtype, &capacity));
+  }
+  if (ours.device) HETRA_TRY(check_device(*ours.device));
+  hetra_workspace *created = HETRA_NEW(hetra_workspace);
+  if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
+  *created = (hetra_workspace){.references = 1,
+                               .rank = group->channel.rank,
+                               .size = group->channel.size,
+                               .capacity = capacity,
+                               .group = hetra_group_retain(group),
+                               .has_device = ours.device,
+                               .device = ours.device ? *ours.device : hetra_cpu(0)};
+  hetra_status status = agree(group, &ours);
+  if (status == HETRA_OK) {
+    *workspace = created;
+  } else {
+    hetra_workspace_release(created);
+  }
+  return status;
+}
+
+hetra_workspace *hetra_workspace_retain(hetra_workspace *workspace) {
+  if (workspace) hetra_reference_add(&workspace->references);
+  return workspace;
+}
+
+void hetra_workspace_release(hetra_workspace *workspace) {
+  if (!workspace || !hetra_reference_drop(&workspace->references)) return;
+  hetra_group_release(workspace->group);
+  hetra_heap_free(workspace);
+}
+
+void hetra_workspace_close(hetra_workspace *workspace) {
+  if (!workspace) return;
+  hetra_lock_acquire(&workspace->lock);
+  hetra_group *group = workspace->group;
+  workspace->group = NULL;
+  hetra_lock_release(&workspace->lock);
+  hetra_group_release(group);
+}
+
+static hetra_status admit(hetra_workspace *workspace, hetra_device device) {
+  if (!workspace->group)
+    return HETRA_FAIL(HETRA_ERROR_INVALID_STATE, "the workspace has been closed");
+  if (HETRA_UNLIKELY(!workspace->has_device)) {
+    HETRA_TRY(check_device(device));
+    workspace->device = device;
+    workspace->has_device = true;
+  }
+  if (hetra_device_equal(device, workspace->device)) return HETRA_OK;
+  return HETRA_INVALID("input is on %s but the workspace is on %s", hetra_device_label(device).text,
+                       hetra_device_label(workspace->device).text);
+}
+
+hetra_status hetra_workspace_acquire(hetra_workspace *workspace, hetra_device device,
+                                     hetra_group **group) {
+  hetra_lock_acquire(&workspace->lock);
+  hetra_status status = admit(workspace, device);
+  if (status == HETRA_OK) *group = hetra_group_retain(workspace->group);
+  hetra_lock_release(&workspace->lock);
+  return status;
+}
+
+hetra_status hetra_workspace_get_info(const hetra_workspace *workspace,
+                                      hetra_workspace_info *info) {
+  HETRA_REQUIRE(workspace);
+  hetra_workspace_info ours = {.backend = "shm",
+                               .rank = workspace->rank,
+                               .world_size = workspace->size,
+                               .capacity_bytes = workspace->capacity,
+                               .staging_bytes = sizeof(hetra_segment)};
+  return hetra_sized_write("hetra_workspace_info", &ours, sizeof ours,
+                           HETRA_SIZE_THROUGH(hetra_workspace_info, staging_bytes), info);
+}
+
+static bool is_open(hetra_workspace *workspace) {
+  hetra_lock_acquire(&workspace->lock);
+  bool open = workspace->group;
+  hetra_lock_release(&workspace->lock);
+  return open;
+}
+
+bool hetra_workspace_is_sufficient(const hetra_workspace *workspace, int32_t world_size,
+                                   int64_t tokens, int64_t hidden_size, hetra_dtype dtype) {
+  int64_t bytes;
+  return workspace && is_open((hetra_workspace *)workspace) && world_size == workspace->size &&
+         hetra_dtype_is_arithmetic(dtype) &&
+         bytes_for(tokens, hidden_size, dtype, &bytes) == HETRA_OK && bytes <= workspace->capacity;
+}
