@@ -33,8 +33,9 @@ static hetra_status check_fit(size_t bytes, int32_t ranks) {
 }
 
 static hetra_status allocate_views(problem *self) {
-  hetra_view *views[] = {&self->input, &self->output,   &self->residual_in,      &self->residual_out,
-                         &self->gamma, &self->expected, &self->expected_residual};
+  hetra_view *views[] = {
+      &self->input, &self->output,   &self->residual_in,      &self->residual_out,
+      &self->gamma, &self->expected, &self->expected_residual};
   size_t starts[COUNT_OF(views)], total = 0;
   for (size_t i = 0; i < COUNT_OF(views); i++) {
     starts[i] = total;
@@ -42,7 +43,8 @@ static hetra_status allocate_views(problem *self) {
   }
   HETRA_TRY(check_fit(total, self->bench->size));
   self->memory = aligned_alloc(CACHE_LINE, total);
-  if (!self->memory) return hetra_fail(HETRA_ERROR_OUT_OF_MEMORY, "cannot allocate %zu bytes", total);
+  if (!self->memory)
+    return hetra_fail(HETRA_ERROR_OUT_OF_MEMORY, "cannot allocate %zu bytes", total);
   for (size_t i = 0; i < COUNT_OF(views); i++) views[i]->data = (char *)self->memory + starts[i];
   return HETRA_OK;
 }

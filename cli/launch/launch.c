@@ -46,8 +46,7 @@ static void fill_standard_streams(void) {
 }
 
 static int open_signals(void) {
-  static const int heard[] = {SIGINT,  SIGTERM, SIGHUP,  SIGQUIT,
-                              SIGTSTP, SIGUSR1, SIGUSR2, SIGCHLD};
+  static const int heard[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGUSR1, SIGUSR2, SIGCHLD};
   sigset_t set;
   sigemptyset(&set);
   for (size_t i = 0; i < COUNT_OF(heard); i++) {
