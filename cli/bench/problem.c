@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "bench/reference.h"
-#include "commands.h"
 
 #define EPS 1e-6F
 
@@ -36,16 +35,18 @@ static hetra_status allocate_views(problem *self) {
   hetra_view *views[] = {
       &self->input, &self->output,   &self->residual_in,      &self->residual_out,
       &self->gamma, &self->expected, &self->expected_residual};
-  size_t starts[COUNT_OF(views)], total = 0;
-  for (size_t i = 0; i < COUNT_OF(views); i++) {
+  enum { VIEW_COUNT = sizeof views / sizeof(hetra_view *) };
+  size_t starts[VIEW_COUNT], total = 0;
+  for (size_t i = 0; i < VIEW_COUNT; i++) {
     starts[i] = total;
     total += (bytes_of(views[i]) / CACHE_LINE + 1) * CACHE_LINE;
   }
   HETRA_TRY(check_fit(total, self->bench->size));
   self->memory = aligned_alloc(CACHE_LINE, total);
-  if (!self->memory)
+  if (!self->memory) {
     return hetra_fail(HETRA_ERROR_OUT_OF_MEMORY, "cannot allocate %zu bytes", total);
-  for (size_t i = 0; i < COUNT_OF(views); i++) views[i]->data = (char *)self->memory + starts[i];
+  }
+  for (size_t i = 0; i < VIEW_COUNT; i++) views[i]->data = (char *)self->memory + starts[i];
   return HETRA_OK;
 }
 

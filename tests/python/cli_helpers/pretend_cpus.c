@@ -7,7 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
 int sched_getaffinity(pid_t pid, size_t size, cpu_set_t *set) {
   (void)pid;
@@ -24,6 +23,8 @@ int sched_setaffinity(pid_t pid, size_t size, const cpu_set_t *set) {
 }
 
 #ifdef PRETEND_POLICY
+long syscall(long number, ...);
+
 long syscall(long number, ...) {
   if (number != SYS_set_mempolicy) return number == SYS_get_mempolicy ? 0 : -1;
   va_list arguments;
@@ -31,7 +32,8 @@ long syscall(long number, ...) {
   int mode = va_arg(arguments, int);
   const unsigned long *nodes = va_arg(arguments, const unsigned long *);
   va_end(arguments);
-  dprintf(STDOUT_FILENO, "%s %lx\n", mode == MPOL_PREFERRED ? "preferred" : "other", *nodes);
+  printf("%s %lx\n", mode == MPOL_PREFERRED ? "preferred" : "other", *nodes);
+  fflush(stdout);
   return 0;
 }
 #endif
