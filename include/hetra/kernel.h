@@ -46,7 +46,14 @@ typedef struct hetra_row {
   hetra_strip gamma;
   float eps;
   float weight_bias;
+
+  // Hints that keep the memory system busy during the arithmetic. Each may be NULL.
+  const char *claim;     // a packed source that another core wrote and this one will overwrite
+  const char *upcoming;  // as many bytes as a source, which the caller will read soon
 } hetra_row;
+
+// The kernel fetches `claim` this many bytes ahead, so the caller fetches the start.
+#define HETRA_CLAIM_DISTANCE 1024
 
 typedef void (*hetra_row_kernel)(const hetra_row *row);
 

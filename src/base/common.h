@@ -33,6 +33,20 @@ HETRA_COLD void hetra_set_message(const char *format, ...) HETRA_PRINTF(1);
     if (HETRA_UNLIKELY(!(pointer))) return HETRA_INVALID("%s: %s is NULL", __func__, #pointer); \
   } while (0)
 
+// Fetches a line as its sole owner. The builtin would need a -march flag to do so on x86-64.
+static inline void hetra_prefetch_to_write(uintptr_t address) {
+#if defined(__x86_64__)
+  __asm__("prefetchw (%0)" : : "r"(address));
+#else
+  __builtin_prefetch((const void *)address, 1);
+#endif
+}
+
+// Into the second-level cache. The address is a number since it may be past the end of anything.
+static inline void hetra_prefetch(uintptr_t address) {
+  __builtin_prefetch((const void *)address, 0, 2);  // NOLINT(performance-no-int-to-ptr)
+}
+
 // For clean-up paths, where there is no one left to tell.
 static inline void hetra_ignore(hetra_status status) { (void)status; }
 

@@ -4,6 +4,10 @@
 // posts n in that slot's flag, waits for everyone's flag, and reads their slots. No one can be
 // reading the slot that it fills next: each peer finished with step n - 1 before it posted n.
 //
+// Two ranks do better: each fills the slot that it has just read, so two slots pass back and forth.
+// A line then crosses between the cores once a step, where a fixed owner would fetch it back too.
+// That is why a rank may not look at its own slot once it has posted.
+//
 // One thread at a time takes steps. Any thread may call the functions of health.h.
 #ifndef HETRA_COMM_CHANNEL_H
 #define HETRA_COMM_CHANNEL_H
@@ -14,7 +18,8 @@
 #include "comm/description.h"
 #include "comm/rendezvous.h"
 
-#define HETRA_SLOT_BYTES (INT64_C(512) * 1024)
+// Large enough to hide the cost of a step, and small enough to stay in second-level cache.
+#define HETRA_SLOT_BYTES (INT64_C(128) * 1024)
 
 // Steps are counted from just below the wrap, so that every run crosses it early and not after
 // days.
@@ -87,14 +92,23 @@ static inline void hetra_channel_begin(hetra_channel *channel, uint64_t sequence
   channel->opening = true;
 }
 
-// The slot to fill before the next post.
-static inline char *hetra_channel_outbox(const hetra_channel *channel) {
-  return channel->segments[channel->rank]->slots[(channel->step + 1) % 2];
+static inline bool hetra_channel_swaps_slots(const hetra_channel *channel) {
+  return channel->size == 2;
 }
 
-// A rank's slot in the step just posted: this rank's at once, a peer's after the wait.
-static inline char *hetra_channel_inbox(const hetra_channel *channel, int32_t rank) {
-  return channel->segments[rank]->slots[channel->step % 2];
+static inline char *hetra_channel_slot(const hetra_channel *channel, int32_t rank, uint32_t step) {
+  return hetra_channel_swaps_slots(channel) ? channel->segments[(step + (uint32_t)rank) % 2]->slots[0]
+                                            : channel->segments[rank]->slots[step % 2];
+}
+
+// The slot to fill before the next post. It may be the one that hetra_channel_inbox gives.
+static inline char *hetra_channel_outbox(const hetra_channel *channel) {
+  return hetra_channel_slot(channel, channel->rank, channel->step + 1);
+}
+
+// What a peer posted in the step that this rank has just waited for.
+static inline char *hetra_channel_inbox(const hetra_channel *channel, int32_t peer) {
+  return hetra_channel_slot(channel, peer, channel->step);
 }
 
 void hetra_channel_post(hetra_channel *channel);

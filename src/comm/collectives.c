@@ -3,9 +3,6 @@
 #include "base/rows.h"
 #include "comm/call.h"
 
-// A piece stays in the writer's and the readers' second-level caches.
-#define PIECE_BYTES (INT64_C(128) * 1024)
-
 typedef struct transfer {
   hetra_call call;
   hetra_rows input, output;
@@ -23,7 +20,7 @@ static hetra_status run_broadcast(hetra_channel *channel, const hetra_call *call
   int32_t root = call->description.root;
   int64_t total = buffer->count * buffer->length, first = 0;
   do {
-    int64_t count = hetra_min(total - first, PIECE_BYTES / buffer->element_size);
+    int64_t count = hetra_min(total - first, HETRA_SLOT_BYTES / buffer->element_size);
     if (channel->rank == root && channel->size > 1) {
       hetra_rows_read(buffer, first, count, hetra_channel_outbox(channel));
     }
@@ -58,10 +55,11 @@ static hetra_status run_all_gather(hetra_channel *channel, const hetra_call *cal
   const transfer *job = (const transfer *)call;
   int64_t total = job->input.count * job->input.length, first = 0;
   do {
-    int64_t count = hetra_min(total - first, PIECE_BYTES / job->input.element_size);
+    int64_t count = hetra_min(total - first, HETRA_SLOT_BYTES / job->input.element_size);
     hetra_rows_read(&job->input, first, count, hetra_channel_outbox(channel));
+    hetra_rows_write(&job->output, channel->rank * total + first, count, hetra_channel_outbox(channel));
     HETRA_TRY(hetra_channel_exchange(channel));
-    for (int32_t i = 0; i < channel->size; i++) {
+    for (int32_t i = 1; i < channel->size; i++) {
       int32_t rank = (channel->rank + i) % channel->size;
       hetra_rows_write(&job->output, rank * total + first, count,
                        hetra_channel_inbox(channel, rank));

@@ -53,7 +53,7 @@ static hetra_status submit(hetra_workspace *workspace, const hetra_fusion *fusio
   hetra_algorithm algorithm = fusion->algorithm;
   if (algorithm == HETRA_ALGORITHM_AUTO) {
     algorithm = hetra_reduction_choose(group->channel.size, extent->count * extent->element_size,
-                                       fusion->input->dtype, fusion->norm);
+                                       fusion->input->dtype);
   }
   job.call = (hetra_call){group, hetra_description_of(HETRA_COLLECTIVE_ALL_REDUCE, fusion->input),
                           .body = hetra_reduction_run};

@@ -6,20 +6,6 @@
 // feeds the row kernel directly, so the residual and the norm cost no extra pass over memory.
 #include "comm/reduction.h"
 
-#include <stdlib.h>
-static int64_t tune(const char *n, int64_t d) {
-  const char *v = getenv(n);
-  return v ? atol(v) : d;
-}
-#define TUNE(n, d)             \
-  ({                           \
-    static int64_t v = -1;     \
-    if (v < 0) v = tune(n, d); \
-    v;                         \
-  })
-
-#define PIECE_BYTES TUNE("T_PIECE", 128 * 1024)
-
 typedef struct range {
   int64_t first, count;  // element numbers
 } range;
@@ -32,24 +18,32 @@ typedef struct plan {
       grain;  // pieces and shares are made of these: whole rows if they can be, else cache lines
   int64_t piece;
   bool norm_at_once;  // rows arrive whole
+  bool claims;        // the peer's slot is the next that this rank fills
+  int64_t hinted;     // the element at which pieces stop having a successor worth prefetching
 } plan;
 
-hetra_algorithm hetra_reduction_choose(int32_t ranks, int64_t bytes, hetra_dtype dtype, bool norm) {
-  (void)dtype;
-  (void)norm;
-  return ranks == 1 || bytes * (ranks - 1) <= TUNE("T_ONE", 32768) ? HETRA_ALGORITHM_ONE_SHOT
-                                                                   : HETRA_ALGORITHM_TWO_SHOT;
+// Two-shot halves the summing and divides the reading by half the ranks, for a second step. Between
+// two ranks it reads no less, so it only pays where the sums need rounding.
+hetra_algorithm hetra_reduction_choose(int32_t ranks, int64_t bytes, hetra_dtype dtype) {
+  int64_t threshold = ranks > 2 ? 64 * 1024 / ranks : ranks == 2 && dtype != HETRA_F32 ? 32 * 1024 : INT64_MAX;
+  return bytes > threshold ? HETRA_ALGORITHM_TWO_SHOT : HETRA_ALGORITHM_ONE_SHOT;
 }
 
-static plan make_plan(const hetra_reduction *job, int32_t shares) {
+static plan make_plan(const hetra_channel *channel, const hetra_reduction *job, int32_t shares) {
   const hetra_description *call = &job->call.description;
-  int64_t size = job->input.element_size;
-  plan p = {job, size, size == 4 ? 16 : 32, PIECE_BYTES / size, false};
+  bool wide = job->input.element_size == 4;
+  plan p = {.job = job,
+            .element_size = job->input.element_size,
+            .grain = wide ? 16 : 32,
+            .piece = wide ? HETRA_SLOT_BYTES / 4 : HETRA_SLOT_BYTES / 2,
+            .claims = hetra_channel_swaps_slots(channel)};
+  int64_t total = call->rows * call->columns;
   if (job->norm.data && call->rows >= shares && call->columns * shares <= p.piece) {
     p.grain = call->columns;
-    if (call->rows * call->columns > p.piece) p.piece -= p.piece % (p.grain * shares);
+    if (total > p.piece) p.piece -= p.piece % (p.grain * shares);
     p.norm_at_once = true;
   }
+  if (job->input.step == p.element_size && hetra_rows_can_join(&job->input)) p.hinted = total - p.piece;
   return p;
 }
 
@@ -63,22 +57,31 @@ static range share_of(const plan *p, int64_t count, int32_t rank, int32_t ranks)
 
 // Sums a range over `sources`, which are packed and start at it, with NULL standing for this rank's
 // own input. The sums go to `packed` if there is one, else on through the rest of the pipeline.
-static void combine(const plan *p, range span, char *const *sources, int32_t count, char *packed) {
+// `posted` is a source that a peer wrote, or NULL.
+static void combine(const plan *p, range span, char *const *sources, int32_t count,
+                    const char *posted, char *packed) {
   const hetra_reduction *job = p->job;
+  int64_t size = p->element_size;
+  const char *claim = p->claims ? posted : NULL;
+  for (int64_t i = 0; claim && i < hetra_min(HETRA_CLAIM_DISTANCE, span.count * size); i += 64) {
+    hetra_prefetch_to_write((uintptr_t)(claim + i));
+  }
   hetra_strip strips[HETRA_MAX_GROUP_SIZE];
   hetra_row row = job->stages;
   row.sources = strips;
   row.source_count = count;
   for (hetra_stretch s = hetra_stretch_first(job->input.length, span.first, span.count); s.count;
        hetra_stretch_next(&s)) {
-    int64_t offset = s.done * p->element_size;
+    int64_t offset = s.done * size, first = span.first + s.done;
     for (int32_t i = 0; i < count; i++) {
-      strips[i] = sources[i] ? (hetra_strip){sources[i] + offset, p->element_size}
+      strips[i] = sources[i] ? (hetra_strip){sources[i] + offset, size}
                              : hetra_rows_strip(&job->input, s.row, s.column);
     }
     row.length = s.count;
+    row.claim = claim ? claim + offset : NULL;
+    row.upcoming = posted && first < p->hinted ? job->input.data + (first + p->piece) * size : NULL;
     if (packed) {
-      row.sum = (hetra_strip){packed + offset, p->element_size};
+      row.sum = (hetra_strip){packed + offset, size};
     } else {
       row.residual = hetra_rows_strip(&job->residual, s.row, s.column);
       row.sum = hetra_rows_strip(&job->sum, s.row, s.column);
@@ -108,39 +111,41 @@ static void stage(const plan *p, const hetra_channel *channel, range piece, int6
                   hetra_channel_outbox(channel) + from * p->element_size);
 }
 
-static void find_sources(const hetra_channel *channel, int64_t offset, char **sources) {
+// Sums every rank's copy of `part` of the piece.
+static void reduce(const plan *p, const hetra_channel *channel, range piece, range part, char *packed) {
+  char *sources[HETRA_MAX_GROUP_SIZE];
   for (int32_t rank = 0; rank < channel->size; rank++) {
-    sources[rank] = rank == channel->rank ? NULL : hetra_channel_inbox(channel, rank) + offset;
+    sources[rank] = rank == channel->rank ? NULL : hetra_channel_inbox(channel, rank) + part.first * p->element_size;
   }
+  const char *posted = channel->size > 1 ? sources[channel->rank == 0] : NULL;
+  combine(p, (range){piece.first + part.first, part.count}, sources, channel->size, posted, packed);
 }
 
 static hetra_status one_shot(const plan *p, hetra_channel *channel, range piece) {
-  char *sources[HETRA_MAX_GROUP_SIZE];
   if (channel->size > 1) stage(p, channel, piece, 0, piece.count);
   HETRA_TRY(hetra_channel_exchange(channel));
-  find_sources(channel, 0, sources);
-  combine(p, piece, sources, channel->size, NULL);
+  reduce(p, channel, piece, (range){0, piece.count}, NULL);
   return HETRA_OK;
 }
 
 static hetra_status two_shot(const plan *p, hetra_channel *channel, range piece) {
-  char *sources[HETRA_MAX_GROUP_SIZE];
   range own = share_of(p, piece.count, channel->rank, channel->size);
   stage(p, channel, piece, 0, own.first);
   stage(p, channel, piece, own.first + own.count, piece.count);
   HETRA_TRY(hetra_channel_exchange(channel));
-  find_sources(channel, own.first * p->element_size, sources);
-  combine(p, (range){piece.first + own.first, own.count}, sources, channel->size,
-          hetra_channel_outbox(channel));
-  hetra_channel_post(channel);
 
-  // This rank's own share comes first, while the others' are on their way.
-  for (int32_t i = 0; i < channel->size; i++) {
-    int32_t rank = (channel->rank + i) % channel->size;
-    range share = share_of(p, piece.count, rank, channel->size);
-    char *sums = hetra_channel_inbox(channel, rank);
-    combine(p, (range){piece.first + share.first, share.count}, &sums, 1, NULL);
-    if (i == 0) HETRA_TRY(hetra_channel_wait(channel));
+  // A share keeps its place in the slot, so where slots swap, the sums replace the peer's terms.
+  char *sums = hetra_channel_outbox(channel) + own.first * p->element_size;
+  reduce(p, channel, piece, own, sums);
+  combine(p, (range){piece.first + own.first, own.count}, &sums, 1, NULL, NULL);
+  HETRA_TRY(hetra_channel_exchange(channel));
+
+  // Each rank starts with a different peer, so that they do not all pull from one core.
+  for (int32_t i = 1; i < channel->size; i++) {
+    int32_t peer = (channel->rank + i) % channel->size;
+    range share = share_of(p, piece.count, peer, channel->size);
+    sums = hetra_channel_inbox(channel, peer) + share.first * p->element_size;
+    combine(p, (range){piece.first + share.first, share.count}, &sums, 1, sums, NULL);
   }
   return HETRA_OK;
 }
@@ -150,7 +155,7 @@ hetra_status hetra_reduction_run(hetra_channel *channel, const hetra_call *call)
   int64_t total = call->description.rows * call->description.columns;
   if (total == 0) return hetra_channel_exchange(channel);
   bool in_shares = call->description.algorithm == HETRA_ALGORITHM_TWO_SHOT;
-  plan p = make_plan(job, in_shares ? channel->size : 1);
+  plan p = make_plan(channel, job, in_shares ? channel->size : 1);
   for (range piece = {0}; piece.first < total; piece.first += piece.count) {
     piece.count = hetra_min(p.piece, total - piece.first);
     HETRA_TRY(in_shares ? two_shot(&p, channel, piece) : one_shot(&p, channel, piece));

@@ -14,7 +14,7 @@ typedef struct hetra_reduction {
 } hetra_reduction;
 
 // The faster algorithm. It depends only on what the ranks agree about.
-hetra_algorithm hetra_reduction_choose(int32_t ranks, int64_t bytes, hetra_dtype dtype, bool norm);
+hetra_algorithm hetra_reduction_choose(int32_t ranks, int64_t bytes, hetra_dtype dtype);
 
 // The body of such a call.
 hetra_status hetra_reduction_run(hetra_channel *channel, const hetra_call *call);

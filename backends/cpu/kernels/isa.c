@@ -11,6 +11,8 @@ static bool has_avx2(void) {
   __builtin_cpu_init();
   return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 }
+
+static bool has_avx512(void) { return has_avx2() && __builtin_cpu_supports("avx512f"); }
 #endif
 
 static bool always(void) { return true; }
@@ -21,6 +23,7 @@ static const struct {
   bool (*runs_here)(void);
 } variants[] = {
 #if defined(__x86_64__)
+    {&hetra_isa_avx512, has_avx512},
     {&hetra_isa_avx2, has_avx2},
 #endif
     {&hetra_isa_scalar, always},

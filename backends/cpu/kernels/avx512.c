@@ -1,0 +1,108 @@
+// The primitives of block.h for AVX-512F.
+//
+// f32 and f16 lie in the lanes in order. For bf16 the two vectors hold the even and the odd
+// elements, which a shift and a mask separate with no shuffle.
+#include <immintrin.h>
+
+#include "cpu/kernels/block.h"
+
+typedef struct block {
+  __m512 v[2];
+} block;
+
+#define EACH_VECTOR _Pragma("GCC unroll 2") for (int64_t i = 0; i < 2; i++)
+
+HETRA_INLINE __m512 high_halves(__m512i words) {
+  return _mm512_castsi512_ps(_mm512_and_si512(words, _mm512_set1_epi32(~0xffff)));
+}
+
+// Leaves the nearest even bf16 in the high half of each lane.
+HETRA_INLINE __m512i round_to_high_halves(__m512 value) {
+  __m512i bits = _mm512_castps_si512(value);
+  __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+  return _mm512_mask_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd, bits,
+                               _mm512_set1_epi32(0x8000));
+}
+
+HETRA_INLINE __m256i to_f16(__m512 value) { return _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT); }
+
+HETRA_INLINE block block_splat(float value) {
+  return (block){{_mm512_set1_ps(value), _mm512_set1_ps(value)}};
+}
+
+HETRA_INLINE block block_add(block a, block b) {
+  EACH_VECTOR a.v[i] = _mm512_add_ps(a.v[i], b.v[i]);
+  return a;
+}
+
+HETRA_INLINE block block_multiply(block a, block b) {
+  EACH_VECTOR a.v[i] = _mm512_mul_ps(a.v[i], b.v[i]);
+  return a;
+}
+
+HETRA_INLINE block block_load(hetra_dtype dtype, const void *from) {
+  block out;
+  if (dtype == HETRA_F32) {
+    EACH_VECTOR out.v[i] = _mm512_loadu_ps((const float *)from + 16 * i);
+  } else if (dtype == HETRA_F16) {
+    EACH_VECTOR out.v[i] = _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i_u *)from + i));
+  } else {
+    __m512i words = _mm512_loadu_si512(from);
+    out = (block){{_mm512_castsi512_ps(_mm512_slli_epi32(words, 16)), high_halves(words)}};
+  }
+  return out;
+}
+
+HETRA_INLINE block block_load_f32(hetra_dtype dtype, const void *from) {
+  block in = block_load(HETRA_F32, from), out;
+  if (dtype != HETRA_BF16) return in;
+  __m512i evens = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+  EACH_VECTOR {
+    __m512i wanted = _mm512_add_epi32(evens, _mm512_set1_epi32((int)i));
+    __m512 picked = _mm512_permutex2var_ps(in.v[0], wanted, in.v[1]);
+    out.v[i] = _mm512_mask_mov_ps(picked, _mm512_cmp_ps_mask(picked, picked, _CMP_UNORD_Q),
+                                  _mm512_set1_ps(__builtin_nanf("")));
+  }
+  return out;
+}
+
+HETRA_INLINE block block_round(hetra_dtype dtype, block value) {
+  if (dtype == HETRA_F16) {
+    EACH_VECTOR value.v[i] = _mm512_cvtph_ps(to_f16(value.v[i]));
+  } else if (dtype == HETRA_BF16) {
+    EACH_VECTOR value.v[i] = high_halves(round_to_high_halves(value.v[i]));
+  }
+  return value;
+}
+
+HETRA_INLINE block block_store(hetra_dtype dtype, void *to, block value) {
+  if (dtype == HETRA_F32) {
+    EACH_VECTOR _mm512_storeu_ps((float *)to + 16 * i, value.v[i]);
+  } else if (dtype == HETRA_F16) {
+    EACH_VECTOR _mm256_storeu_si256((__m256i_u *)to + i, to_f16(value.v[i]));
+  } else {
+    __m512i even = _mm512_srli_epi32(round_to_high_halves(value.v[0]), 16);
+    __m512i odd = round_to_high_halves(value.v[1]);
+    // even | (odd & mask)
+    _mm512_storeu_si512(to, _mm512_ternarylogic_epi32(even, odd, _mm512_set1_epi32(~0xffff), 0xf8));
+  }
+  return block_round(dtype, value);
+}
+
+HETRA_INLINE float fold_vector(__m512 value) {
+  __m256 upper = _mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(value), 1));
+  __m256 eight = _mm256_add_ps(_mm512_castps512_ps256(value), upper);
+  __m128 four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+  __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+  return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+}
+
+HETRA_INLINE float block_fold(hetra_dtype dtype, block value) {
+  // Folding in halves meets an even element with an odd one only at the last step.
+  return dtype == HETRA_BF16 ? fold_vector(value.v[0]) + fold_vector(value.v[1])
+                             : fold_vector(_mm512_add_ps(value.v[0], value.v[1]));
+}
+
+#include "cpu/kernels/row.h"
+
+const hetra_isa hetra_isa_avx512 = {"avx512", row_kernel};

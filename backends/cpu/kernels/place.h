@@ -1,0 +1,71 @@
+// Walking strips a block at a time, over the primitives of block.h.
+#ifndef HETRA_CPU_KERNELS_PLACE_H
+#define HETRA_CPU_KERNELS_PLACE_H
+
+#include "base/rows.h"
+
+// A place in a row. Where it is not `direct`, at a row's end or in a strided one, elements go
+// through a tile padded with zeros, so that there is no second copy of the arithmetic.
+typedef struct place {
+  int64_t first, count;
+  bool direct;
+} place;
+
+#define FOR_DIRECT(at, end) for (place at = {0, BLOCK, true}; at.first < (end); at.first += BLOCK)
+#define FOR_TILED(at, begin, end)                                                       \
+  for (place at = {begin, 0, false}; (at.count = hetra_min(BLOCK, (end)-at.first)) > 0; \
+       at.first += BLOCK)
+
+// The byte offsets of a direct place's cache lines.
+#define FOR_LINES(offset, dtype, at)                                            \
+  for (uintptr_t offset = (uintptr_t)((at).first * size_of(dtype)),             \
+                 lines = (uintptr_t)(BLOCK * size_of(dtype) / 64); lines--; offset += 64)
+
+// Runs `statement` with `name` as a constant equal to `value`, which is f32, f16 or bf16.
+#define FOR_DTYPE(name, value, statement)  \
+  do {                                     \
+    if ((value) == HETRA_BF16) {           \
+      const hetra_dtype name = HETRA_BF16; \
+      statement;                           \
+    } else if ((value) == HETRA_F16) {     \
+      const hetra_dtype name = HETRA_F16;  \
+      statement;                           \
+    } else {                               \
+      const hetra_dtype name = HETRA_F32;  \
+      statement;                           \
+    }                                      \
+  } while (0)
+
+typedef struct tile {
+  alignas(64) char bytes[BLOCK * sizeof(float)];
+} tile;
+
+HETRA_INLINE bool is_packed(hetra_strip strip, hetra_dtype dtype) {
+  return !strip.data || strip.step == size_of(dtype);
+}
+
+HETRA_INLINE const void *readable(hetra_strip from, int64_t size, place at, tile *spare) {
+  if (at.direct) return from.data + at.first * size;
+  *spare = (tile){0};
+  from.data += at.first * from.step;
+  hetra_strip_copy((hetra_strip){spare->bytes, size}, from, at.count, size);
+  return spare;
+}
+
+HETRA_INLINE block get(hetra_dtype dtype, hetra_strip from, place at) {
+  tile spare;
+  return block_load(dtype, readable(from, size_of(dtype), at, &spare));
+}
+
+// Returns the values as rounded.
+HETRA_INLINE block put(hetra_dtype dtype, hetra_strip to, place at, block value) {
+  int64_t size = size_of(dtype);
+  if (at.direct) return block_store(dtype, to.data + at.first * size, value);
+  tile spare;
+  value = block_store(dtype, spare.bytes, value);
+  to.data += at.first * to.step;
+  hetra_strip_copy(to, (hetra_strip){spare.bytes, size}, at.count, size);
+  return value;
+}
+
+#endif

@@ -1,0 +1,198 @@
+// Hetra beside MPI in the same two processes: bench-PEER SUITE SECONDS DTYPE:TOKENSxHIDDEN...
+//
+// Prints a line of JSON for each case. docs/performance.md gives the method.
+#include <math.h>
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "pace.h"
+#include "peer.h"
+
+#define MIN_ROUNDS 9
+#define MAX_ROUNDS 4096
+#define ROUND_MICROSECONDS 400.0  // of one arm, unless a single call takes longer
+
+// Each library runs both in place and out of place.
+enum { OURS, OURS_IN_PLACE, PEER, PEER_IN_PLACE, ARMS };
+enum { SEED_INPUT, INPUT, OUTPUT, RESIDUAL_IN, RESIDUAL_OUT, GAMMA, BUFFERS };
+
+typedef struct problem {
+  hetra_workspace *workspace;
+  bool fused;
+  hetra_dtype dtype;
+  int64_t count;
+  size_t bytes;
+  void *memory[BUFFERS];
+  hetra_view views[BUFFERS];
+} problem;
+
+static int rank;
+
+static _Noreturn void die(const char *what) {
+  fprintf(stderr, "bench: %s\n", what);
+  MPI_Abort(MPI_COMM_WORLD, 1);
+  exit(1);
+}
+
+static void check(hetra_status status) {
+  if (status != HETRA_OK) die(hetra_error_message());
+}
+
+static void fill_randomly(const hetra_view *view, int64_t count, uint64_t state) {
+  for (int64_t i = 0; i < count; i++) {
+    state = state * 6364136223846793005U + 1442695040888963407U;
+    float value = (float)(int32_t)(state >> 32) * 0x1p-31F;
+    uint16_t halves[2];
+    memcpy(halves, &value, sizeof value);
+    if (view->dtype == HETRA_F32) {
+      ((float *)view->data)[i] = value;
+    } else {
+      ((uint16_t *)view->data)[i] = halves[1];
+    }
+  }
+}
+
+static void prepare(problem *p, int64_t tokens, int64_t hidden) {
+  const size_t huge_page = (size_t)2 << 20;
+  p->count = tokens * hidden;
+  p->bytes = (size_t)(p->count * hetra_dtype_size(p->dtype));
+  for (size_t i = 0; i < BUFFERS; i++) {
+    // On huge pages, as an engine's tensors are, and staggered so as not to share cache sets.
+    size_t stagger = i * (65536 + 576), size = (p->bytes + stagger + huge_page) & ~(huge_page - 1);
+    p->memory[i] = aligned_alloc(huge_page, size);
+    if (!p->memory[i]) die("out of memory");
+    madvise(p->memory[i], size, MADV_HUGEPAGE);
+    int64_t rows = i == GAMMA ? 1 : tokens;
+    p->views[i] = hetra_view_2d((char *)p->memory[i] + stagger, p->dtype, rows, hidden);
+    fill_randomly(&p->views[i], rows * hidden, i + (i == SEED_INPUT ? 100 * (size_t)rank : 0));
+  }
+}
+
+static const hetra_view *result_of(const problem *p, int arm) {
+  return &p->views[arm == OURS_IN_PLACE || arm == PEER_IN_PLACE ? INPUT : OUTPUT];
+}
+
+// One call, after the input has been rewritten as a producer would. Returns its microseconds.
+static double time_call(const problem *p, int arm) {
+  const hetra_view *input = &p->views[INPUT], *result = result_of(p, arm);
+  hetra_norm norm = {sizeof norm, &p->views[RESIDUAL_IN], &p->views[GAMMA], &p->views[RESIDUAL_OUT], result, 1e-6F};
+  hetra_fusion fusion = {sizeof fusion, input, result, p->fused ? &norm : NULL};
+  memcpy(input->data, p->views[SEED_INPUT].data, p->bytes);
+  pace_meet();
+  double start = pace_now();
+  if (arm == OURS || arm == OURS_IN_PLACE) {
+    check(hetra_all_reduce_fused(p->workspace, &fusion, NULL));
+  } else {
+    peer_all_reduce(input->data, result->data, p->count, p->dtype);
+    if (p->fused) check(hetra_add_rms_norm(result, &norm, NULL));
+  }
+  return pace_now() - start;
+}
+
+// A sum of two has one right answer, so every arm must give the same bits as MPI's first.
+static void check_answers(const problem *p) {
+  char *expected = malloc(2 * p->bytes);
+  if (!expected) die("out of memory");
+  void *residual = p->views[RESIDUAL_OUT].data;
+  for (int arm = ARMS - 1; arm >= 0; arm--) {
+    memset(p->views[OUTPUT].data, 0xff, p->bytes);
+    memset(residual, 0xff, p->bytes);
+    time_call(p, arm);
+    const void *result = result_of(p, arm)->data;
+    if (arm == ARMS - 1) {
+      memcpy(expected, result, p->bytes);
+      memcpy(expected + p->bytes, residual, p->bytes);
+    } else if (memcmp(expected, result, p->bytes) != 0 || memcmp(expected + p->bytes, residual, p->bytes) != 0) {
+      die("Hetra and MPI give different answers");
+    }
+  }
+  free(expected);
+}
+
+static int ascending(const void *a, const void *b) {
+  return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static double median(const double *values, int count) {
+  static double sorted[MAX_ROUNDS];
+  memcpy(sorted, values, (size_t)count * sizeof *values);
+  qsort(sorted, (size_t)count, sizeof *sorted, ascending);
+  return (sorted[(count - 1) / 2] + sorted[count / 2]) / 2;
+}
+
+static double slower_rank(double time) {
+  MPI_Allreduce(&(double){time}, &time, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  return time;
+}
+
+static double time_round(const problem *p, int arm, int calls) {
+  double total = 0;
+  if (calls > 1) time_call(p, arm);  // brings the arm's own buffers back into cache
+  for (int i = 0; i < calls; i++) total += time_call(p, arm);
+  return slower_rank(total / calls);
+}
+
+static void measure(const problem *p, const char *name, double seconds) {
+  static double times[ARMS][MAX_ROUNDS], flags[MAX_ROUNDS], ratios[MAX_ROUNDS];
+  int calls = (int)ceil(ROUND_MICROSECONDS / time_round(p, PEER, 2)), rounds = 0;
+  for (double start = pace_now();
+       rounds < MIN_ROUNDS || (rounds < MAX_ROUNDS && slower_rank(pace_now() - start) < seconds * 1e6);
+       rounds++) {
+    flags[rounds] = pace_flag_exchange();
+    for (int i = 0; i < ARMS; i++) {
+      int arm = (i + rounds) % ARMS;
+      times[arm][rounds] = time_round(p, arm, calls);
+    }
+  }
+  // The peer gets its faster form, and Hetra must do the same job.
+  int form = median(times[PEER_IN_PLACE], rounds) < median(times[PEER], rounds);
+  for (int i = 0; i < rounds; i++) ratios[i] = times[PEER + form][i] / times[OURS + form][i];
+  if (rank != 0) return;
+  printf("{\"case\": \"%s\", \"ours_us\": %.3f, \"peer_us\": %.3f, \"speedup\": %.3f, "
+         "\"in_place\": %s, \"flag_ns\": %.0f, \"rounds\": %d}\n",
+         name, median(times[OURS + form], rounds), median(times[PEER + form], rounds),
+         median(ratios, rounds), form ? "true" : "false", median(flags, rounds), rounds);
+  fflush(stdout);
+}
+
+static void run_case(problem *p, const char *name, double seconds) {
+  char dtype[8];
+  long tokens, hidden;
+  if (sscanf(name, "%7[^:]:%ldx%ld", dtype, &tokens, &hidden) != 3) die("a case is like bf16:8x4096");
+  check(hetra_dtype_parse(dtype, &p->dtype));
+  prepare(p, tokens, hidden);
+  check_answers(p);
+  measure(p, name, seconds);
+  for (int i = 0; i < BUFFERS; i++) free(p->memory[i]);
+}
+
+int main(int argc, char **argv) {
+  int size, length;
+  MPI_Init(&argc, &argv);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  if (size != 2 || argc < 4) die("usage: mpirun -n 2 bench-PEER fused|allreduce SECONDS CASE...");
+  pace_open();
+  peer_open();
+
+  hetra_group *group;
+  problem p = {.fused = strcmp(argv[1], "fused") == 0};
+  check(hetra_group_create(NULL, &group));
+  check(hetra_workspace_create(group, NULL, &p.workspace));
+  const char *isa;
+  check(hetra_cpu_isa(&isa));
+  char version[MPI_MAX_LIBRARY_VERSION_STRING];
+  MPI_Get_library_version(version, &length);
+  version[strcspn(version, ",\n")] = '\0';
+  const char *number = version + strcspn(version, "0123456789");
+  if (rank == 0) printf("{\"version\": \"%s\", \"isa\": \"%s\"}\n", number, isa);
+
+  for (int i = 3; i < argc; i++) run_case(&p, argv[i], strtod(argv[2], NULL));
+  hetra_workspace_release(p.workspace);
+  hetra_group_release(group);
+  pace_close();
+  return MPI_Finalize();
+}
