@@ -1,0 +1,35 @@
+# Each tests/*/*_test.c is a program, and each TEST in it a CTest test with a process of its own.
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+find_package(Threads REQUIRED)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
+add_library(hetra_test_support STATIC ${support_sources})
+target_include_directories(hetra_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(hetra_test_support PUBLIC hetra::static PkgConfig::CMOCKA Threads::Threads m)
+hetra_warnings(hetra_test_support)
+
+# See support/allocations.h.
+foreach(allocator malloc calloc realloc reallocarray aligned_alloc posix_memalign mmap)
+  target_link_options(hetra_test_support INTERFACE LINKER:--wrap=${allocator})
+endforeach()
+target_link_options(hetra_test_support INTERFACE LINKER:--undefined=__wrap_malloc)
+
+add_custom_target(hetra_tests)
+set(discovery "include([[${CMAKE_CURRENT_SOURCE_DIR}/support/discover.cmake]])\n")
+
+file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*_test.c)
+foreach(source ${test_sources})
+  string(REGEX REPLACE "_test\\.c$" "" suite ${source})
+  string(REPLACE "/" "_" target ${suite}_test)
+  add_executable(${target} ${source})
+  target_link_libraries(${target} PRIVATE hetra_test_support)
+  set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  hetra_warnings(${target})
+  add_dependencies(hetra_tests ${target})
+  string(APPEND discovery "discover_tests(${suite} [[${CMAKE_CURRENT_BINARY_DIR}/${target}]]"
+                          " [[${CMAKE_CROSSCOMPILING_EMULATOR}]])\n")
+endforeach()
+
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/discovery.cmake "${discovery}")
+set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY_DIR}/discovery.cmake)

@@ -1,0 +1,59 @@
+// One rank's operands for an all-reduce or a norm, with the reference's answers.
+#ifndef HETRA_TESTS_PROBLEM_H
+#define HETRA_TESTS_PROBLEM_H
+
+#include "hetra/fusion.h"
+#include "support/buffer.h"
+#include "support/random.h"
+
+extern const hetra_dtype arithmetic_dtypes[3];
+extern const hetra_algorithm forced_algorithms[2];
+
+typedef enum filling {
+  ORDINARY,
+  SPECIAL,      // some rows have infinities, NaNs or the largest numbers, among ordinary rows
+  TINY,         // subnormals and zeros of both signs
+  MINUS_ZEROS,  // nothing else
+  EVERY_VALUE,  // rank 0's input counts through the 16-bit patterns
+} filling;
+
+typedef enum aliasing {
+  SEPARATE,
+  IN_PLACE,  // output and norm_out are the input, and residual_out is residual_in
+  CROSSED,   // output and residual_out are the input, and norm_out is residual_in
+} aliasing;
+
+// Zero is the plain case of every field after the shape.
+typedef struct recipe {
+  hetra_dtype dtype;
+  int64_t tokens, hidden;
+  layout layout;
+  filling filling;
+  aliasing aliasing;
+  bool no_residual_in, no_residual_out, f32_gamma, zero_eps;
+  float weight_bias;
+  hetra_algorithm algorithm;
+  uint64_t variant;  // ranks that agree on this draw the same data
+} recipe;
+
+typedef struct problem {
+  recipe recipe;
+  hetra_norm norm;
+  hetra_fusion fusion;  // with both an output and the norm, for hetra_all_reduce_pattern
+  buffer input, residual_in, gamma;
+  buffer *output, *residual_out, *norm_out;  // each an input or one of `spare`
+  buffer spare[3];
+  float *inputs, *own_input, *residual, *gammas;  // as they were written
+  float *expected_sum, *expected_residual, *expected_norm;
+} problem;
+
+// Also names the case in the message of any assertion that then fails.
+problem *problem_create(recipe from, int32_t rank, int32_t size);
+
+// Checks the pattern's outputs, and that nothing else has changed. Then frees the problem.
+void problem_finish(problem *self, hetra_pattern pattern);
+
+// Checks that nothing has been written, and frees the problem.
+void problem_abandon(problem *self);
+
+#endif

@@ -1,0 +1,116 @@
+#include "support/ranks.h"
+
+#include <signal.h>
+
+void join_group(member *self) {
+  assert_ok(hetra_group_create_with_id(&self->id, self->rank, self->size, &self->job.options,
+                                       &self->group));
+  assert_ok(hetra_workspace_create(self->group, NULL, &self->workspace));
+}
+
+void leave_group(member *self) {
+  hetra_workspace_release(self->workspace);
+  hetra_group_release(self->group);
+  self->workspace = NULL;
+  self->group = NULL;
+}
+
+static void play(void *argument) {
+  member *self = argument;
+  trying("rank %d of %d", self->rank, self->size);
+  if (!self->job.ungrouped) {
+    join_group(self);
+    meet(self);  // so that a body that breaks the group cannot fail a slower rank's set-up
+  }
+  self->job.body(self);
+  leave_group(self);
+}
+
+static void *play_in_thread(void *self) {
+  play(self);
+  return NULL;
+}
+
+member *start_ranks(job plan) {
+  plan.options.struct_size = sizeof plan.options;
+  member common = {.size = plan.size,
+                   .context = plan.context,
+                   .job = plan,
+                   .arrivals = shared_zeroed(sizeof(atomic_int))};
+  assert_ok(plan.id_name ? hetra_group_id_from_name(plan.id_name, &common.id)
+                         : hetra_group_id_create(&common.id));
+  // Not from the heap, where a rank of a later job would see it as a leak. Nor shared.
+  static member pool[4 * HETRA_MAX_GROUP_SIZE];
+  static size_t used;
+  if (used + (size_t)plan.size > COUNT_OF(pool)) used = 0;
+  member *members = pool + used;
+  used += (size_t)plan.size;
+  for (int32_t rank = 0; rank < plan.size; rank++) {
+    member *self = &members[rank];
+    assert_that(!self->size, "too many ranks are running at once");
+    *self = common;
+    self->rank = rank;
+    if (plan.processes) {
+      self->process = start_process(play, self);
+    } else {
+      self->thread = start_thread(play_in_thread, self);
+    }
+  }
+  return members;
+}
+
+void kill_rank(member *victim) {
+  assert_that(victim->process > 0, "rank %d is not a live process", victim->rank);
+  assert_int_equal(kill(victim->process, SIGKILL), 0);
+  victim->process = -victim->process;
+}
+
+void finish_ranks(member *members) {
+  const member *end = members + members->size;
+  for (member *each = members; each < end; each++) {
+    if (!each->job.processes) join_thread(each->thread);
+    if (each->process > 0) assert_process_succeeds(each->process);
+  }
+  for (member *each = members; each < end; each++) {
+    if (each->process < 0) kill_and_reap(-each->process);
+    each->size = 0;
+  }
+}
+
+void run_ranks(job plan) { finish_ranks(start_ranks(plan)); }
+
+void run_threads(int32_t size, void (*body)(member *self)) {
+  run_ranks((job){.body = body, .size = size});
+}
+
+void run_processes(int32_t size, void (*body)(member *self)) {
+  run_ranks((job){.body = body, .size = size, .processes = true});
+}
+
+void meet(member *self) {
+  atomic_fetch_add(self->arrivals, 1);
+  await_count(self->arrivals, ++self->meetings * self->size);
+}
+
+void check_pattern(member *self, hetra_pattern pattern, recipe from) {
+  problem *call = problem_create(from, self->rank, self->size);
+  assert_ok(hetra_all_reduce_pattern(self->workspace, pattern, &call->fusion, NULL));
+  assert_ok(hetra_stream_synchronize(NULL));
+  problem_finish(call, pattern);
+}
+
+hetra_status all_reduce(hetra_workspace *workspace, hetra_view view, hetra_stream *stream) {
+  hetra_fusion fusion = {.struct_size = sizeof fusion, .input = &view, .output = &view};
+  return hetra_all_reduce_fused(workspace, &fusion, stream);
+}
+
+void assert_group_works(hetra_group *group) {
+  hetra_workspace *workspace = NULL;
+  assert_ok(hetra_workspace_create(group, NULL, &workspace));
+  int32_t size = hetra_group_size(group);
+  float values[] = {1, (float)hetra_group_rank(group)};
+  assert_ok(all_reduce(workspace, hetra_view_1d(values, HETRA_F32, 2), NULL));
+  assert_int_equal((int)values[0], size);
+  assert_int_equal((int)values[1], size * (size - 1) / 2);
+  hetra_workspace_release(workspace);
+}

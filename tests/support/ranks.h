@@ -1,0 +1,65 @@
+// Runs a function as each rank of a job, in threads or in forked processes.
+#ifndef HETRA_TESTS_RANKS_H
+#define HETRA_TESTS_RANKS_H
+
+#include "support/problem.h"
+#include "support/system.h"
+#include "support/test.h"
+
+typedef struct member member;
+
+// Zero is the default of every field after the first two.
+typedef struct job {
+  void (*body)(member *self);
+  int32_t size;
+  bool processes;               // threads otherwise, between which ThreadSanitizer can see races
+  bool ungrouped;               // the body forms its own group
+  hetra_group_options options;  // its struct_size is filled in
+  void *context;                // from shared_zeroed, if processes write to it
+  const char *id_name;          // a fresh id otherwise
+} job;
+
+struct member {
+  int32_t rank, size;
+  // Made before the body unless the job is ungrouped, and released after it unless it is NULL.
+  hetra_group *group;
+  hetra_workspace *workspace;
+  void *context;
+  hetra_group_id id;
+  job job;
+  pid_t process;
+  pthread_t thread;
+  atomic_int *arrivals;
+  int meetings;
+};
+
+// Returns job.size members, to be given to finish_ranks.
+member *start_ranks(job plan);
+
+// Fails unless every rank has succeeded, but for those that kill_rank has killed.
+void finish_ranks(member *members);
+
+// Sends SIGKILL. The process stays unreaped until finish_ranks.
+void kill_rank(member *victim);
+
+void run_ranks(job plan);
+void run_threads(int32_t size, void (*body)(member *self));
+void run_processes(int32_t size, void (*body)(member *self));
+
+// A barrier that owes nothing to the library.
+void meet(member *self);
+
+// Forms the member's group and workspace, as an ordinary job does before its body.
+void join_group(member *self);
+void leave_group(member *self);
+
+// Makes the pattern's call on the current stream and checks it against the reference.
+void check_pattern(member *self, hetra_pattern pattern, recipe from);
+
+// An all-reduce in place.
+hetra_status all_reduce(hetra_workspace *workspace, hetra_view view, hetra_stream *stream);
+
+// Fails unless a small all-reduce gives the right sum.
+void assert_group_works(hetra_group *group);
+
+#endif

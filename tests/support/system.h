@@ -1,0 +1,55 @@
+// Clocks, threads, child processes and what /proc says about this one.
+#ifndef HETRA_TESTS_SYSTEM_H
+#define HETRA_TESTS_SYSTEM_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+double wall_seconds(void);  // the same clock in every process
+double cpu_seconds(void);   // of all of this process's threads
+void sleep_for(double seconds);
+
+// Sleeps until the counter, which may be in shared memory, reaches `value`. Fails after a minute.
+void await_count(atomic_int *counter, int value);
+
+// Zeroed memory that forked children share, for the rest of the test.
+void *shared_zeroed(size_t size);
+
+pthread_t start_thread(void *(*function)(void *), void *argument);
+void join_thread(pthread_t thread);
+
+// The child exits when `function` returns, and is killed if the test ends first.
+pid_t start_process(void (*function)(void *), void *argument);
+void assert_process_succeeds(pid_t child);
+void kill_and_reap(pid_t child);
+
+// Of /proc/self/fd or /proc/self/task, say.
+int count_entries(const char *folder);
+
+// Bytes of shared mappings of memfds in this process.
+int64_t mapped_memfd_bytes(void);
+
+// A line of /proc/self/status, such as "RssAnon:", in bytes.
+int64_t status_bytes(const char *key);
+
+// False if the system refuses.
+bool write_file(const char *path, const char *text);
+
+// Leaves this thread the first `count` of its CPUs, or as many as it has. Returns how many.
+int confine_to_cpus(int count);
+
+// Makes a system call fail with `error` from now on, as a container's seccomp profile does.
+void refuse_system_call(int number, int error);
+
+// Diverts standard error, until the second gives what was written in static storage.
+void capture_standard_error(void);
+const char *captured_standard_error(void);
+
+// Flush-to-zero, denormals-are-zero and rounding upwards, for this thread.
+void set_hostile_float_mode(bool hostile);
+bool float_mode_is_hostile(void);
+
+#endif
