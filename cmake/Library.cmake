@@ -5,13 +5,17 @@ set(kernels ${PROJECT_SOURCE_DIR}/backends/cpu/kernels)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(${kernels}/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
   set_source_files_properties(${kernels}/avx512.c PROPERTIES COMPILE_OPTIONS "-mavx512f")
+# gcc would clear each small struct with `rep stos`, whose start-up costs more than the stores.
+  if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
+    set(tuning -mmemset-strategy=vector_loop:256:noalign,libcall:-1:noalign)
+  endif()
 else()
   list(REMOVE_ITEM sources ${kernels}/avx2.c ${kernels}/avx512.c)
 endif()
 
 add_library(hetra_objects OBJECT ${sources})
 target_include_directories(hetra_objects PRIVATE include src backends)
-target_compile_options(hetra_objects PRIVATE -fno-semantic-interposition)
+target_compile_options(hetra_objects PRIVATE -fno-semantic-interposition ${tuning})
 set_target_properties(hetra_objects PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
 hetra_warnings(hetra_objects)
 

@@ -78,7 +78,9 @@ static const hetra_view *result_of(const problem *p, int arm) {
 // One call, after the input has been rewritten as a producer would. Returns its microseconds.
 static double time_call(const problem *p, int arm) {
   const hetra_view *input = &p->views[INPUT], *result = result_of(p, arm);
-  hetra_norm norm = {sizeof norm, &p->views[RESIDUAL_IN], &p->views[GAMMA], &p->views[RESIDUAL_OUT], result, 1e-6F};
+  hetra_norm norm = {sizeof norm,      &p->views[RESIDUAL_IN],
+                     &p->views[GAMMA], &p->views[RESIDUAL_OUT],
+                     result,           1e-6F};
   hetra_fusion fusion = {sizeof fusion, input, result, p->fused ? &norm : NULL};
   memcpy(input->data, p->views[SEED_INPUT].data, p->bytes);
   pace_meet();
@@ -105,7 +107,8 @@ static void check_answers(const problem *p) {
     if (arm == ARMS - 1) {
       memcpy(expected, result, p->bytes);
       memcpy(expected + p->bytes, residual, p->bytes);
-    } else if (memcmp(expected, result, p->bytes) != 0 || memcmp(expected + p->bytes, residual, p->bytes) != 0) {
+    } else if (memcmp(expected, result, p->bytes) != 0 ||
+               memcmp(expected + p->bytes, residual, p->bytes) != 0) {
       die("Hetra and MPI give different answers");
     }
   }
@@ -139,7 +142,8 @@ static void measure(const problem *p, const char *name, double seconds) {
   static double times[ARMS][MAX_ROUNDS], flags[MAX_ROUNDS], ratios[MAX_ROUNDS];
   int calls = (int)ceil(ROUND_MICROSECONDS / time_round(p, PEER, 2)), rounds = 0;
   for (double start = pace_now();
-       rounds < MIN_ROUNDS || (rounds < MAX_ROUNDS && slower_rank(pace_now() - start) < seconds * 1e6);
+       rounds < MIN_ROUNDS ||
+       (rounds < MAX_ROUNDS && slower_rank(pace_now() - start) < seconds * 1e6);
        rounds++) {
     flags[rounds] = pace_flag_exchange();
     for (int i = 0; i < ARMS; i++) {
@@ -151,17 +155,19 @@ static void measure(const problem *p, const char *name, double seconds) {
   int form = median(times[PEER_IN_PLACE], rounds) < median(times[PEER], rounds);
   for (int i = 0; i < rounds; i++) ratios[i] = times[PEER + form][i] / times[OURS + form][i];
   if (rank != 0) return;
-  printf("{\"case\": \"%s\", \"ours_us\": %.3f, \"peer_us\": %.3f, \"speedup\": %.3f, "
-         "\"in_place\": %s, \"flag_ns\": %.0f, \"rounds\": %d}\n",
-         name, median(times[OURS + form], rounds), median(times[PEER + form], rounds),
-         median(ratios, rounds), form ? "true" : "false", median(flags, rounds), rounds);
+  printf(
+      "{\"case\": \"%s\", \"ours_us\": %.3f, \"peer_us\": %.3f, \"speedup\": %.3f, "
+      "\"in_place\": %s, \"flag_ns\": %.0f, \"rounds\": %d}\n",
+      name, median(times[OURS + form], rounds), median(times[PEER + form], rounds),
+      median(ratios, rounds), form ? "true" : "false", median(flags, rounds), rounds);
   fflush(stdout);
 }
 
 static void run_case(problem *p, const char *name, double seconds) {
   char dtype[8];
   long tokens, hidden;
-  if (sscanf(name, "%7[^:]:%ldx%ld", dtype, &tokens, &hidden) != 3) die("a case is like bf16:8x4096");
+  if (sscanf(name, "%7[^:]:%ldx%ld", dtype, &tokens, &hidden) != 3)
+    die("a case is like bf16:8x4096");
   check(hetra_dtype_parse(dtype, &p->dtype));
   prepare(p, tokens, hidden);
   check_answers(p);

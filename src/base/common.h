@@ -13,6 +13,7 @@
 #define HETRA_LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define HETRA_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define HETRA_COLD __attribute__((cold, noinline))
+#define HETRA_NOINLINE __attribute__((noinline))
 #define HETRA_INLINE static inline __attribute__((always_inline))
 #define HETRA_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 

@@ -75,7 +75,7 @@ static HETRA_COLD void abandon(const hetra_call *call, hetra_status outcome) {
 static void finish(void *argument, hetra_status outcome) {
   hetra_call *call = argument;
   if (HETRA_UNLIKELY(outcome != HETRA_OK)) abandon(call, outcome);
-  hetra_group_release(call->group);
+  if (call->holds_group) hetra_group_release(call->group);
 }
 
 static hetra_status resolve(const hetra_operands *operands, hetra_stream **stream) {
@@ -86,21 +86,28 @@ static hetra_status resolve(const hetra_operands *operands, hetra_stream **strea
                     operands->list[0].name, hetra_device_label(device).text);
 }
 
-hetra_status hetra_call_submit(hetra_call *call, size_t size, const hetra_operands *operands,
-                               hetra_stream *stream) {
+static hetra_status enter(const hetra_call *call, const hetra_operands *operands,
+                          hetra_stream **stream) {
   hetra_group *group = call->group;
-  HETRA_TRY(resolve(operands, &stream));
+  HETRA_TRY(resolve(operands, stream));
   if (HETRA_UNLIKELY(hetra_channel_is_troubled(&group->channel))) {
     HETRA_TRY(hetra_channel_status(&group->channel));
   }
-  // Acquire and release hand `made` from one caller to the next.
-  if (atomic_exchange_explicit(&group->submitting, true, memory_order_acquire)) {
-    return HETRA_FAIL(HETRA_ERROR_BUSY,
-                      "%s was refused: another thread of rank %d is inside a call on this group",
-                      hetra_describe(&call->description).text, group->channel.rank);
-  }
+  // This acquire, and the release that clears the flag, hand `made` from one caller to the next.
+  if (!atomic_exchange_explicit(&group->submitting, true, memory_order_acquire)) return HETRA_OK;
+  return HETRA_FAIL(HETRA_ERROR_BUSY,
+                    "%s was refused: another thread of rank %d is inside a call on this group",
+                    hetra_describe(&call->description).text, group->channel.rank);
+}
+
+hetra_status hetra_call_submit(hetra_call *call, size_t size, const hetra_operands *operands,
+                               hetra_stream *stream) {
+  hetra_group *group = call->group;
+  HETRA_TRY(enter(call, operands, &stream));
   call->sequence = ++group->made;
-  hetra_group_retain(group);
+  // The caller's reference outlasts a call that runs inline.
+  call->holds_group = !stream->is_inline;
+  if (call->holds_group) hetra_group_retain(group);
   hetra_status status = hetra_stream_submit(stream, (hetra_task){run, finish}, call, size);
   atomic_store_explicit(&group->submitting, false, memory_order_release);
   return status;

@@ -11,7 +11,9 @@ typedef struct hetra_call {
   hetra_description description;
   // Takes the call's steps, with the channel to itself.
   hetra_status (*body)(hetra_channel *channel, const struct hetra_call *call);
-  uint64_t sequence;  // set by hetra_call_submit
+  // Set by hetra_call_submit.
+  uint64_t sequence;
+  bool holds_group;
 } hetra_call;
 
 // Starts a description from a checked view, as rows along its last dimension.

@@ -97,8 +97,9 @@ static inline bool hetra_channel_swaps_slots(const hetra_channel *channel) {
 }
 
 static inline char *hetra_channel_slot(const hetra_channel *channel, int32_t rank, uint32_t step) {
-  return hetra_channel_swaps_slots(channel) ? channel->segments[(step + (uint32_t)rank) % 2]->slots[0]
-                                            : channel->segments[rank]->slots[step % 2];
+  return hetra_channel_swaps_slots(channel)
+             ? channel->segments[(step + (uint32_t)rank) % 2]->slots[0]
+             : channel->segments[rank]->slots[step % 2];
 }
 
 // The slot to fill before the next post. It may be the one that hetra_channel_inbox gives.

@@ -57,7 +57,8 @@ static hetra_status run_all_gather(hetra_channel *channel, const hetra_call *cal
   do {
     int64_t count = hetra_min(total - first, HETRA_SLOT_BYTES / job->input.element_size);
     hetra_rows_read(&job->input, first, count, hetra_channel_outbox(channel));
-    hetra_rows_write(&job->output, channel->rank * total + first, count, hetra_channel_outbox(channel));
+    hetra_rows_write(&job->output, channel->rank * total + first, count,
+                     hetra_channel_outbox(channel));
     HETRA_TRY(hetra_channel_exchange(channel));
     for (int32_t i = 1; i < channel->size; i++) {
       int32_t rank = (channel->rank + i) % channel->size;

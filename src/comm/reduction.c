@@ -25,7 +25,9 @@ typedef struct plan {
 // Two-shot halves the summing and divides the reading by half the ranks, for a second step. Between
 // two ranks it reads no less, so it only pays where the sums need rounding.
 hetra_algorithm hetra_reduction_choose(int32_t ranks, int64_t bytes, hetra_dtype dtype) {
-  int64_t threshold = ranks > 2 ? 64 * 1024 / ranks : ranks == 2 && dtype != HETRA_F32 ? 32 * 1024 : INT64_MAX;
+  int64_t threshold = ranks > 2                          ? 64 * 1024 / ranks
+                      : ranks == 2 && dtype != HETRA_F32 ? 32 * 1024
+                                                         : INT64_MAX;
   return bytes > threshold ? HETRA_ALGORITHM_TWO_SHOT : HETRA_ALGORITHM_ONE_SHOT;
 }
 
@@ -43,7 +45,8 @@ static plan make_plan(const hetra_channel *channel, const hetra_reduction *job, 
     if (total > p.piece) p.piece -= p.piece % (p.grain * shares);
     p.norm_at_once = true;
   }
-  if (job->input.step == p.element_size && hetra_rows_can_join(&job->input)) p.hinted = total - p.piece;
+  if (job->input.step == p.element_size && hetra_rows_can_join(&job->input))
+    p.hinted = total - p.piece;
   return p;
 }
 
@@ -112,10 +115,13 @@ static void stage(const plan *p, const hetra_channel *channel, range piece, int6
 }
 
 // Sums every rank's copy of `part` of the piece.
-static void reduce(const plan *p, const hetra_channel *channel, range piece, range part, char *packed) {
+static void reduce(const plan *p, const hetra_channel *channel, range piece, range part,
+                   char *packed) {
   char *sources[HETRA_MAX_GROUP_SIZE];
   for (int32_t rank = 0; rank < channel->size; rank++) {
-    sources[rank] = rank == channel->rank ? NULL : hetra_channel_inbox(channel, rank) + part.first * p->element_size;
+    sources[rank] = rank == channel->rank
+                        ? NULL
+                        : hetra_channel_inbox(channel, rank) + part.first * p->element_size;
   }
   const char *posted = channel->size > 1 ? sources[channel->rank == 0] : NULL;
   combine(p, (range){piece.first + part.first, part.count}, sources, channel->size, posted, packed);

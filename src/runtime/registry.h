@@ -26,6 +26,11 @@ static inline hetra_driver *hetra_driver_of(hetra_device device) {
   return atomic_load_explicit(&hetra_drivers[device.type], memory_order_acquire);
 }
 
+static inline bool hetra_device_is_host_accessible(hetra_device device) {
+  return device.type == HETRA_DEVICE_CPU ||
+         (hetra_driver_of(device)->table.flags & HETRA_BACKEND_HOST_ACCESSIBLE);
+}
+
 HETRA_COLD HETRA_MUST_CHECK hetra_status hetra_device_check_slowly(hetra_device device);
 
 // Whether the device is known to exist, without registering or counting anything to find out.

@@ -12,7 +12,7 @@ static int64_t pitch(const hetra_operand *operand, int32_t dimension) {
 
 // True if each dimension steps over everything that the finer ones span. That is enough for the
 // elements to be distinct, and holds for whatever slicing and transposing make.
-static bool elements_are_distinct(const hetra_operand *operand) {
+static HETRA_NOINLINE bool elements_are_distinct(const hetra_operand *operand) {
   const hetra_view *view = operand->view;
   for (int32_t i = 0; i < view->rank; i++) {
     int64_t finer = operand->extent.element_size;
@@ -57,22 +57,27 @@ static bool same_layout(const hetra_operand *a, const hetra_operand *b) {
   return same;
 }
 
-static hetra_status check_overlap(const hetra_operand *a, const hetra_operand *b) {
-  if (a->access != HETRA_WRITE && b->access != HETRA_WRITE) return HETRA_OK;
+// For operands whose spans overlap. `b` begins `distance` bytes after `a`.
+static HETRA_NOINLINE hetra_status check_overlap(const hetra_operand *a, const hetra_operand *b,
+                                                 int64_t distance) {
   if (!a->extent.count || !b->extent.count) return HETRA_OK;
-  uint64_t apart = (uintptr_t)b->view->data - (uintptr_t)a->view->data;
-  if (apart && !(hetra_driver_of(a->view->device)->table.flags & HETRA_BACKEND_HOST_ACCESSIBLE)) {
+  if (a->view->data != b->view->data && !hetra_device_is_host_accessible(a->view->device)) {
     return HETRA_OK;  // different handles are different buffers
-  }
-  int64_t distance = (int64_t)(apart + (uint64_t)b->extent.begin - (uint64_t)a->extent.begin);
-  if (distance >= a->extent.end - a->extent.begin || distance <= b->extent.begin - b->extent.end) {
-    return HETRA_OK;
   }
   bool may_alias = a->access == HETRA_READ || b->access == HETRA_READ;
   if (may_alias && distance == 0 && same_layout(a, b)) return HETRA_OK;
   if (interleaved(a, b, distance)) return HETRA_OK;
   return HETRA_INVALID("%s overlaps %s%s", b->name, a->name,
                        may_alias ? " without being the same view" : "");
+}
+
+HETRA_INLINE hetra_status check_pair(const hetra_operand *a, const hetra_operand *b) {
+  if (a->access != HETRA_WRITE && b->access != HETRA_WRITE) return HETRA_OK;
+  int64_t distance = (int64_t)(((uintptr_t)b->view->data + (uint64_t)b->extent.begin) -
+                               ((uintptr_t)a->view->data + (uint64_t)a->extent.begin));
+  bool apart =
+      distance >= a->extent.end - a->extent.begin || distance <= b->extent.begin - b->extent.end;
+  return apart ? HETRA_OK : check_overlap(a, b, distance);
 }
 
 hetra_status hetra_operands_add(hetra_operands *operands, const char *name, const hetra_view *view,
@@ -92,7 +97,7 @@ hetra_status hetra_operands_add(hetra_operands *operands, const char *name, cons
     return HETRA_INVALID("%s is written, but its strides make its elements overlap", name);
   }
   for (const hetra_operand *other = first; other < operand; other++) {
-    HETRA_TRY(check_overlap(other, operand));
+    HETRA_TRY(check_pair(other, operand));
   }
   operands->count++;
   return HETRA_OK;

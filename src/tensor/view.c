@@ -3,6 +3,9 @@
 #include "base/error.h"
 #include "memory/storage.h"
 
+// Leaves room for a stride times its whole dimension, and for the distance between two ends.
+#define SPAN_LIMIT (INT64_MAX / 4)
+
 hetra_view hetra_view_dense(void *data, hetra_dtype dtype, int32_t rank, const int64_t *shape) {
   hetra_view view = {.data = data, .dtype = dtype, .rank = rank > 0 && !shape ? -1 : rank};
   if (view.rank < 0 || view.rank > HETRA_MAX_RANK) return view;
@@ -39,8 +42,8 @@ static HETRA_COLD void say_overflow(const char *name, const hetra_view *view, co
                     what);
 }
 
-HETRA_INLINE hetra_status check_shape(const char *name, const hetra_view *view,
-                                      int64_t element_size, int64_t *count) {
+hetra_status hetra_view_check_shape(const char *name, const hetra_view *view, int64_t *count) {
+  int64_t element_size = hetra_dtype_size(view->dtype);
   if (!element_size) return HETRA_INVALID("%s has dtype %d, which is not one", name, view->dtype);
   if (view->rank < 0 || view->rank > HETRA_MAX_RANK) {
     return HETRA_INVALID("%s has rank %d; it must be from 0 to %d, with a shape", name, view->rank,
@@ -63,13 +66,7 @@ HETRA_INLINE hetra_status check_shape(const char *name, const hetra_view *view,
   return HETRA_OK;
 }
 
-hetra_status hetra_view_check_shape(const char *name, const hetra_view *view, int64_t *count) {
-  return check_shape(name, view, hetra_dtype_size(view->dtype), count);
-}
-
-// Half of the range is left spare, so that a stride times its whole dimension fits too.
-static bool measure(const hetra_view *view, hetra_extent *extent) {
-  const int64_t limit = INT64_MAX / 4;
+static bool measure_span(const hetra_view *view, hetra_extent *extent) {
   int64_t dense_stride = 1;
   for (int32_t i = view->rank - 1; i >= 0; i--) {
     if (view->shape[i] == 1) continue;
@@ -81,7 +78,7 @@ static bool measure(const hetra_view *view, hetra_extent *extent) {
       return false;
     }
   }
-  return extent->begin > -limit && extent->end < limit &&
+  return extent->begin > -SPAN_LIMIT && extent->end < SPAN_LIMIT &&
          hetra_add(extent->begin, view->offset, &extent->begin) &&
          hetra_add(extent->end + extent->element_size, view->offset, &extent->end);
 }
@@ -98,21 +95,39 @@ static hetra_status check_inside(const char *name, const hetra_view *view,
                        name, extent->begin, extent->end, storage->size);
 }
 
+// Nearly every view is dense and not empty, and one short loop then settles all of its sizes.
+HETRA_INLINE bool measure_dense(const hetra_view *view, hetra_extent *extent) {
+  int64_t size = hetra_dtype_size(view->dtype), count = 1, end;
+  if (!size || (uint32_t)view->rank > HETRA_MAX_RANK) return false;
+  for (int32_t i = view->rank - 1; i >= 0; i--) {
+    if (view->shape[i] <= 0 || view->strides[i] != count ||
+        !hetra_multiply(count, view->shape[i], &count))
+      return false;
+  }
+  if (count > SPAN_LIMIT / 8 || !hetra_add(view->offset, count * size, &end)) return false;
+  *extent = (hetra_extent){count, size, view->offset, end, true};
+  return true;
+}
+
+static HETRA_NOINLINE hetra_status measure_any(const char *name, const hetra_view *view,
+                                               hetra_extent *extent) {
+  *extent = (hetra_extent){.element_size = hetra_dtype_size(view->dtype), .dense = true};
+  HETRA_TRY(hetra_view_check_shape(name, view, &extent->count));
+  if (extent->count == 0 || measure_span(view, extent)) return HETRA_OK;
+  say_overflow(name, view, "span, with its strides and offset,");
+  return HETRA_ERROR_OVERFLOW;
+}
+
 hetra_status hetra_view_check(const char *name, const hetra_view *view, hetra_extent *extent) {
   if (!view) return HETRA_INVALID("%s is missing", name);
-  *extent = (hetra_extent){.element_size = hetra_dtype_size(view->dtype), .dense = true};
-  HETRA_TRY(check_shape(name, view, extent->element_size, &extent->count));
+  if (!measure_dense(view, extent)) HETRA_TRY(measure_any(name, view, extent));
   if (HETRA_UNLIKELY(hetra_device_check(view->device) != HETRA_OK)) {
     return HETRA_FAIL(HETRA_ERROR_NOT_FOUND, "%s: %s", name, hetra_error_message());
   }
   if (extent->count == 0) return HETRA_OK;
-  if (!measure(view, extent)) {
-    say_overflow(name, view, "span, with its strides and offset,");
-    return HETRA_ERROR_OVERFLOW;
-  }
   if (!view->data) return HETRA_INVALID("%s has elements but its data is NULL", name);
-  bool addressable = hetra_driver_of(view->device)->table.flags & HETRA_BACKEND_HOST_ACCESSIBLE;
-  uint64_t address = (addressable ? (uintptr_t)view->data : 0) + (uint64_t)view->offset;
+  uint64_t address = (hetra_device_is_host_accessible(view->device) ? (uintptr_t)view->data : 0) +
+                     (uint64_t)view->offset;
   if (address & (uint64_t)(extent->element_size - 1)) {
     return HETRA_INVALID("%s is not aligned to its %" PRId64 "-byte elements", name,
                          extent->element_size);

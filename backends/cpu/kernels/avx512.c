@@ -24,7 +24,9 @@ HETRA_INLINE __m512i round_to_high_halves(__m512 value) {
                                _mm512_set1_epi32(0x8000));
 }
 
-HETRA_INLINE __m256i to_f16(__m512 value) { return _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT); }
+HETRA_INLINE __m256i to_f16(__m512 value) {
+  return _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT);
+}
 
 HETRA_INLINE block block_splat(float value) {
   return (block){{_mm512_set1_ps(value), _mm512_set1_ps(value)}};

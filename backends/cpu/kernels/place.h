@@ -17,9 +17,10 @@ typedef struct place {
        at.first += BLOCK)
 
 // The byte offsets of a direct place's cache lines.
-#define FOR_LINES(offset, dtype, at)                                            \
-  for (uintptr_t offset = (uintptr_t)((at).first * size_of(dtype)),             \
-                 lines = (uintptr_t)(BLOCK * size_of(dtype) / 64); lines--; offset += 64)
+#define FOR_LINES(offset, dtype, at)                                \
+  for (uintptr_t offset = (uintptr_t)((at).first * size_of(dtype)), \
+                 lines = (uintptr_t)(BLOCK * size_of(dtype) / 64);  \
+       lines--; offset += 64)
 
 // Runs `statement` with `name` as a constant equal to `value`, which is f32, f16 or bf16.
 #define FOR_DTYPE(name, value, statement)  \

@@ -65,8 +65,9 @@ HETRA_INLINE block sum_row(form f, const pipeline *p, int64_t direct) {
 HETRA_INLINE void scale_block(hetra_dtype dtype, bool wide_gamma, const pipeline *p, place at,
                               block inverse, block bias) {
   tile spare;
-  block gamma = wide_gamma ? block_load_f32(dtype, readable(p->row.gamma, sizeof(float), at, &spare))
-                           : get(dtype, p->row.gamma, at);
+  block gamma = wide_gamma
+                    ? block_load_f32(dtype, readable(p->row.gamma, sizeof(float), at, &spare))
+                    : get(dtype, p->row.gamma, at);
   block value = block_multiply(get(dtype, p->row.sum, at), inverse);
   put(dtype, p->row.norm, at, block_multiply(value, block_add(bias, gamma)));
 }
@@ -111,7 +112,7 @@ HETRA_INLINE void run_row_in(hetra_dtype dtype, const hetra_row *row) {
   }
 }
 
-static __attribute__((noinline)) void run_row(const hetra_row *row) {
+static HETRA_NOINLINE void run_row(const hetra_row *row) {
   FOR_DTYPE(dtype, row->dtype, run_row_in(dtype, row));
 }
 
