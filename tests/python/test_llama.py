@@ -295,6 +295,9 @@ def test_the_answer_stops_when_the_context_is_full(launch, tiny, tiny_answer):
 def assert_refused(result, cause):
     assert result.returncode == 1, result.stderr
     assert cause in result.stderr
+    # A sanitizer's report also exits with 1.
+    assert "Sanitizer" not in result.stderr
+    assert "runtime error" not in result.stderr
     assert result.stdout == ""
 
 
