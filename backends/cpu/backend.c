@@ -65,6 +65,7 @@ const hetra_backend hetra_cpu_backend = {
     .event_synchronize = hetra_cpu_event_synchronize,
     .stream_wait_event = hetra_cpu_stream_wait_event,
     .event_elapsed = hetra_cpu_event_elapsed,
+    .kernels = UINT64_MAX,
     .kernel_launch = hetra_cpu_kernel_launch,
     .row_kernel = row_kernel,
 };

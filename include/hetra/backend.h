@@ -21,6 +21,14 @@ enum {
   HETRA_BACKEND_HOST_ACCESSIBLE = 1 << 2,  // a buffer's handle is an address that the host can use
 };
 
+typedef enum hetra_copy_kind {
+  HETRA_COPY_HOST_TO_DEVICE = 1,
+  HETRA_COPY_DEVICE_TO_HOST = 2,
+  HETRA_COPY_WITHIN_DEVICE = 3,
+} hetra_copy_kind;
+
+#define HETRA_BACKEND_EVENT_HANDLE 64
+
 typedef struct hetra_backend {
   size_t struct_size;
   uint32_t abi;  // HETRA_BACKEND_ABI
@@ -40,10 +48,23 @@ typedef struct hetra_backend {
   hetra_status (*device_start)(int32_t device, void **default_stream);
   hetra_status (*device_synchronize)(int32_t device);
 
+  // Bytes that an allocation could still get. NULL: the total, less what Hetra has reserved.
+  hetra_status (*device_free_memory)(int32_t device, int64_t *bytes);
+  // The percentage of the last sample period in which some work ran. NULL: it is not measured.
+  hetra_status (*device_utilization)(int32_t device, int32_t *percent);
+
   // ---- Memory, aligned to at least 512 bytes. `size` is never zero, and no queued work uses a
   // buffer when it is freed.
   hetra_status (*allocate)(int32_t device, int64_t size, void **buffer);
   void (*free)(int32_t device, void *buffer, int64_t size);
+  // Host memory that copies can use directly. NULL in both: ordinary pages will do.
+  hetra_status (*allocate_pinned)(int64_t size, void **memory);
+  void (*free_pinned)(void *memory, int64_t size);
+  // Queues a copy of `size` bytes, never zero, between ranges that do not overlap. A host end is an
+  // address plus an offset. May be NULL only if the memory is host accessible: the host then
+  // copies.
+  hetra_status (*copy)(void *stream, hetra_copy_kind kind, void *to, int64_t to_offset, void *from,
+                       int64_t from_offset, int64_t size);
 
   // ---- Streams, with the meaning that hetra/stream.h gives them
   // NULL in both: there is only the default stream. Queued work outlives stream_destroy.
@@ -55,6 +76,10 @@ typedef struct hetra_backend {
   hetra_status (*stream_synchronize)(void *stream);
   // Waits for the stream and forgets its failure. NULL: a failure is for good.
   hetra_status (*stream_reset)(void *stream);
+  // A stream around the driver's own handle, which stream_destroy then leaves alone; and the handle
+  // of any stream. NULL in both: there are no native handles.
+  hetra_status (*stream_wrap)(int32_t device, void *native, void **stream);
+  void *(*stream_native)(void *stream);
 
   // ---- Events, with the meaning that hetra/event.h gives them. NULL in all: there are none.
   // An event is recorded before anything else is asked of it.
@@ -66,9 +91,15 @@ typedef struct hetra_backend {
   hetra_status (*stream_wait_event)(void *stream, void *event);
   // NULL: events keep no time.
   hetra_status (*event_elapsed)(void *start, void *end, double *milliseconds);
+  // HETRA_BACKEND_EVENT_HANDLE bytes with which another process opens the event. NULL in both:
+  // HETRA_EVENT_INTERPROCESS is refused.
+  hetra_status (*event_export)(void *event, void *handle);
+  hetra_status (*event_import)(int32_t device, const void *handle, void **event);
 
   // ---- Kernels
-  // Queues the kernel, keeping none of the pointers in it but the buffers. NULL: there are none.
+  // Bit k is set if kernel_launch takes kind k. The core stages the other kinds through the host.
+  uint64_t kernels;
+  // Queues the kernel, keeping none of the pointers in it but the buffers. NULL if there are none.
   hetra_status (*kernel_launch)(void *stream, const hetra_kernel *kernel);
   // The host's row kernel and the name of its instruction set. NULL in all but the CPU back end.
   hetra_status (*row_kernel)(hetra_row_kernel *kernel, const char **isa);

@@ -7,6 +7,7 @@
 #define HETRA_HETRA_H
 
 #include "hetra/collectives.h"
+#include "hetra/copy.h"
 #include "hetra/device.h"
 #include "hetra/dtype.h"
 #include "hetra/event.h"
@@ -14,6 +15,7 @@
 #include "hetra/group.h"
 #include "hetra/guard.h"
 #include "hetra/norm.h"
+#include "hetra/random.h"
 #include "hetra/status.h"
 #include "hetra/stream.h"
 #include "hetra/tensor.h"

@@ -10,6 +10,10 @@ typedef enum hetra_kernel_kind {
   HETRA_KERNEL_ADD_RMS_NORM = 1,  // input, residual_in?, gamma, residual_out?, norm_out
 } hetra_kernel_kind;
 
+// The static name of a kind, such as "add_rms_norm". NULL past the last, so that they can be
+// listed.
+HETRA_API const char *hetra_kernel_name(hetra_kernel_kind kind);
+
 #define HETRA_MAX_KERNEL_OPERANDS 8
 
 typedef struct hetra_kernel {

@@ -23,6 +23,20 @@ hetra_status hetra_storage_create(hetra_device device, int64_t size, hetra_stora
   return status;
 }
 
+hetra_status hetra_storage_wrap(hetra_device device, void *data, int64_t size,
+                                void (*deleter)(void *), void *context, hetra_storage **storage) {
+  hetra_storage *created = HETRA_NEW(hetra_storage);
+  if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
+  *created = (hetra_storage){.references = 1,
+                             .device = device,
+                             .data = data,
+                             .size = size,
+                             .deleter = deleter,
+                             .deleter_context = context};
+  *storage = created;
+  return HETRA_OK;
+}
+
 hetra_storage *hetra_storage_retain(hetra_storage *storage) {
   hetra_reference_add(&storage->references);
   return storage;
@@ -61,7 +75,9 @@ static void pass(void *argument, hetra_status outcome) {
   (void)outcome;
   hetra_storage *storage = *(hetra_storage **)argument;
   if (!hetra_reference_drop(&storage->references)) return;
-  if (storage->size) {
+  if (storage->deleter) {
+    storage->deleter(storage->deleter_context);
+  } else if (storage->size) {
     hetra_driver_of(storage->device)
         ->table.free(storage->device.index, storage->data, storage->size);
   }

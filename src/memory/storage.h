@@ -10,6 +10,11 @@ struct hetra_storage {
   hetra_device device;
   void *data;
   int64_t size;
+  _Atomic uint64_t version;  // counts writes; relaxed, as it orders nothing
+  bool read_only;
+  // For memory that belongs to someone else: gives it back once no queued work uses it.
+  void (*deleter)(void *context);
+  void *deleter_context;
 
   hetra_lock lock;  // for the asynchronous streams that have used it
   hetra_stream **streams;
@@ -18,6 +23,12 @@ struct hetra_storage {
 
 HETRA_MUST_CHECK hetra_status hetra_storage_create(hetra_device device, int64_t size,
                                                    hetra_storage **storage);
+
+// Storage for someone else's memory. If this fails, `deleter` is not called.
+HETRA_MUST_CHECK hetra_status hetra_storage_wrap(hetra_device device, void *data, int64_t size,
+                                                 void (*deleter)(void *), void *context,
+                                                 hetra_storage **storage);
+
 hetra_storage *hetra_storage_retain(hetra_storage *storage);
 void hetra_storage_release(hetra_storage *storage);
 

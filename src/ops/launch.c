@@ -7,3 +7,10 @@ hetra_status hetra_launch(const hetra_kernel *kernel, const hetra_operands *oper
   if (!stream->table->kernel_launch) return HETRA_UNSUPPORTED(stream->table, "kernels");
   return stream->table->kernel_launch(stream->native, kernel);
 }
+
+const char *hetra_kernel_name(hetra_kernel_kind kind) {
+  switch (kind) {
+    case HETRA_KERNEL_ADD_RMS_NORM: return "add_rms_norm";
+  }
+  return NULL;
+}
