@@ -12,3 +12,15 @@ endforeach()
 
 # The peer's bf16 sum gets everything that this processor has.
 set_source_files_properties(mpi/peer.c PROPERTIES COMPILE_OPTIONS "-O3;-march=native")
+
+file(GLOB programs CONFIGURE_DEPENDS runtime/*.c)
+foreach(source ${programs})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(bench-${name} ${source})
+  target_link_libraries(bench-${name} PRIVATE hetra::hetra ${CMAKE_DL_LIBS} m)
+  hetra_warnings(bench-${name})
+endforeach()
+if(TARGET bench-tasks)
+  find_package(OpenCL REQUIRED)
+  target_link_libraries(bench-tasks PRIVATE OpenCL::OpenCL)
+endif()
