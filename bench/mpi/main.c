@@ -181,7 +181,7 @@ int main(int argc, char **argv) {
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   if (size != 2 || argc < 4) die("usage: mpirun -n 2 bench-PEER fused|allreduce SECONDS CASE...");
-  pace_open();
+  if (!pace_open(rank)) die("cannot share memory between the ranks");
   peer_open();
 
   hetra_group *group;
@@ -199,6 +199,6 @@ int main(int argc, char **argv) {
   for (int i = 3; i < argc; i++) run_case(&p, argv[i], strtod(argv[2], NULL));
   hetra_workspace_release(p.workspace);
   hetra_group_release(group);
-  pace_close();
+
   return MPI_Finalize();
 }

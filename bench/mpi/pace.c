@@ -1,36 +1,33 @@
 #include "pace.h"
 
+#include <fcntl.h>
 #include <mpi.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <stdio.h>
+#include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
 #define LINE 128
 
-static MPI_Win window;
 static _Atomic uint64_t *mine, *theirs;
 static uint64_t meetings;
 
-static _Atomic uint64_t *flag_of(int rank) {
-  MPI_Aint size;
-  int unit;
-  char *base;
-  MPI_Win_shared_query(window, rank, &size, &unit, &base);
-  return (_Atomic uint64_t *)(base + LINE - (uintptr_t)base % LINE);
+// Not an MPI window, which some of the peers' fastest settings cannot make.
+bool pace_open(int rank) {
+  char path[64] = "";
+  int memory = rank == 0 ? memfd_create("pace", 0) : -1;
+  if (rank == 0 && ftruncate(memory, 2 * LINE) == 0) {
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", getpid(), memory);
+  }
+  MPI_Bcast(path, sizeof path, MPI_CHAR, 0, MPI_COMM_WORLD);
+  char *flags = mmap(NULL, 2 * LINE, PROT_READ | PROT_WRITE, MAP_SHARED, open(path, O_RDWR), 0);
+  if (flags == MAP_FAILED) return false;
+  mine = (_Atomic uint64_t *)(flags + rank * LINE);
+  theirs = (_Atomic uint64_t *)(flags + (1 - rank) * LINE);
+  return true;
 }
-
-void pace_open(void) {
-  int rank;
-  void *base;
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  MPI_Win_allocate_shared(2 * LINE, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &base, &window);
-  mine = flag_of(rank);
-  theirs = flag_of(1 - rank);
-  atomic_store(mine, 0);
-  MPI_Barrier(MPI_COMM_WORLD);
-}
-
-void pace_close(void) { MPI_Win_free(&window); }
 
 void pace_meet(void) {
   atomic_store(mine, ++meetings);

@@ -2,8 +2,9 @@
 #ifndef BENCH_PACE_H
 #define BENCH_PACE_H
 
-void pace_open(void);
-void pace_close(void);
+#include <stdbool.h>
+
+bool pace_open(int rank);
 
 // Returns when the other rank has called it too.
 void pace_meet(void);

@@ -12,6 +12,7 @@ static const char *const isas[] = {
     "scalar",
 #if defined(__x86_64__)
     "avx2",
+    "avx512",
 #endif
 };
 

@@ -1,0 +1,59 @@
+# Everyday verbs. CMake does the building; `make` and `make run` need only it and a C compiler.
+
+PREFIX ?= /usr/local
+JOBS ?= $(shell nproc)
+PYTHON := .deps/python/bin/python
+CHECKED := -DHETRA_BUILD_TESTS=ON -DHETRA_WERROR=ON
+MAKEFLAGS += --no-print-directory
+
+# $(call build,folder,options)
+build = cmake -S . -B $(1) --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF \
+	-DCMAKE_TARGET_MESSAGES=OFF $(2) && cmake --build $(1) --parallel $(JOBS)
+
+.PHONY: all run install llama test lint bench clean
+.NOTPARALLEL:
+
+all:
+	@$(call build,build)
+
+run: all
+	@build/hetra bench --compare
+
+install: all
+	cmake --install build --prefix "$(abspath $(PREFIX))"
+
+# make llama [RANKS=2] [PROMPT="..."] [MODEL=name-or-folder]
+llama:
+	@tools/setup-system llama
+	@tools/setup-python
+	@$(call build,build)
+	@$(PYTHON) examples/llama/chat.py --build build $(if $(RANKS),--ranks "$$RANKS") \
+		$(if $(PROMPT),--prompt "$$PROMPT") $(if $(MODEL),--model "$$MODEL")
+
+test:
+	@tools/setup-system test
+	@tools/setup-python
+	@$(call build,build,-DHETRA_BUILD_TESTS=ON)
+	@$(call build,build/address,$(CHECKED) -DHETRA_SANITIZE=address -DHETRA_BUILD_PROGRAMS=OFF)
+	@$(call build,build/thread,$(CHECKED) -DHETRA_SANITIZE=thread -DHETRA_BUILD_PROGRAMS=OFF)
+	@$(PYTHON) tools/run_tests.py --jobs $(JOBS) build build/address build/thread
+
+lint:
+	@tools/setup-system lint bench
+	@tools/setup-python
+	@tools/setup-mpi
+	@$(call build,build/gcc,$(CHECKED) -DHETRA_BUILD_BENCHMARKS=ON -DCMAKE_C_COMPILER=gcc)
+	@$(call build,build/clang,$(CHECKED) -DHETRA_BUILD_BENCHMARKS=ON -DCMAKE_C_COMPILER=clang)
+	@$(PYTHON) tools/check_layers.py build/gcc
+	@$(PYTHON) tools/lint.py --jobs $(JOBS) build/clang
+
+# make bench [SUITE=fused]
+bench:
+	@tools/setup-system bench
+	@tools/setup-python
+	@tools/setup-mpi
+	@$(call build,build,-DHETRA_BUILD_BENCHMARKS=ON)
+	@$(PYTHON) bench/run.py build $(SUITE)
+
+clean:
+	rm -rf build

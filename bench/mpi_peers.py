@@ -1,0 +1,124 @@
+"""The headline grid beside Open MPI and MPICH, each with the best of its settings for each case."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rows import Row, rows_from
+
+DEPS = Path(__file__).resolve().parents[1] / ".deps"
+SHAPES = ["1x576", "1x4096", "8x4096", "64x4096", "512x4096", "2048x4096"]
+GRID = [f"{dtype}:{shape}" for dtype in ("f32", "bf16") for shape in SHAPES]
+TRIAL_SECONDS = 0.15
+FINAL_SECONDS = 1.5
+
+# MPI takes its temporary buffers from malloc: these keep them mapped, and on huge pages.
+MALLOC = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    folder: str
+    launch: list[str]
+    common: dict[str, str]
+    settings: dict[str, dict[str, str]]
+
+    def measure(
+        self, build: Path, suite: str, settings: str, cases: list[str], seconds: float
+    ) -> list[Row]:
+        mpirun = DEPS / self.folder / "bin" / "mpirun"
+        program = build / f"bench-{self.folder}"
+        command = [str(mpirun), "-n", "2", *self.launch, str(program), suite, str(seconds), *cases]
+        about, *rows = rows_from(command, {**MALLOC, **self.common, **self.settings[settings]})
+        shared = {
+            "peer": f"{self.name} {about['version']}",
+            "isa": about["isa"],
+            "settings": settings,
+        }
+        return [{**row, **shared, "target": 1.0, "mean_target": 1.4} for row in rows]
+
+
+def mca(**parameters: object) -> dict[str, str]:
+    return {f"OMPI_MCA_{name}": str(value) for name, value in parameters.items()}
+
+
+def cvars(**variables: object) -> dict[str, str]:
+    return {f"MPIR_CVAR_{name.upper()}": str(value) for name, value in variables.items()}
+
+
+def tuned(algorithm: int, segment: int = 0, eager: int = 32768) -> dict[str, str]:
+    return mca(
+        coll_tuned_use_dynamic_rules=1,
+        coll_tuned_allreduce_algorithm=algorithm,
+        coll_tuned_allreduce_algorithm_segmentsize=segment,
+        btl_sm_eager_limit=eager,
+    )
+
+
+def generic(algorithm: str) -> dict[str, str]:
+    return cvars(device_collectives="none", allreduce_intra_algorithm=algorithm, ch4_cma_enable=1)
+
+
+# UCX's shared memory in place of MPICH's own.
+THROUGH_UCX = cvars(nolocal=1)
+
+PEERS = [
+    Peer(
+        "Open MPI",
+        "openmpi",
+        ["--allow-run-as-root", "--bind-to", "core"],
+        mca(pml="ob1", btl="self,sm", osc="sm", mpi_yield_when_idle=0),
+        {
+            "default": {},
+            "recursive doubling, eager": tuned(3),
+            "ring": tuned(4),
+            "segmented ring, 128 KiB": tuned(5, 128 << 10),
+            "segmented ring, 512 KiB": tuned(5, 512 << 10),
+            "Rabenseifner": tuned(6),
+        },
+    ),
+    Peer(
+        "MPICH",
+        "mpich",
+        ["-bind-to", "core"],
+        {"UCX_TLS": "sm,self"},
+        {
+            "default": {},
+            "large cells": cvars(
+                reduce_intranode_buffer_total_size=1 << 20,
+                bcast_intranode_buffer_total_size=1 << 20,
+            ),
+            "ring, CMA": generic("ring"),
+            "reduce-scatter, CMA": generic("reduce_scatter_allgather"),
+            "recursive doubling, UCX": generic("recursive_doubling") | THROUGH_UCX,
+            "reduce-scatter, UCX": generic("reduce_scatter_allgather") | THROUGH_UCX,
+        },
+    ),
+]
+
+
+def run(suite: str, build: Path) -> list[Row]:
+    """Short trials choose the settings, and a fresh, longer run gives the figures."""
+    rows: list[Row] = []
+    for peer in PEERS:
+        trials = [
+            row
+            for settings in peer.settings
+            for row in peer.measure(build, suite, settings, GRID, TRIAL_SECONDS)
+        ]
+        best = {
+            case: min(
+                (row for row in trials if row["case"] == case), key=lambda row: row["speedup"]
+            )
+            for case in GRID
+        }
+        final: list[Row] = []
+        for settings in peer.settings:
+            if cases := [case for case in GRID if best[case]["settings"] == settings]:
+                final += peer.measure(build, suite, settings, cases, FINAL_SECONDS)
+        rows += sorted(final, key=lambda row: GRID.index(row["case"]))
+    return rows

@@ -1,0 +1,81 @@
+"""Runs benchmark suites beside their peers, and writes BUILD/bench/SUITE.json for each."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import mpi_peers
+from rows import Row, rows_from
+
+HERE = Path(__file__).resolve().parent
+
+
+def programs_in(folder: str, build: Path) -> list[Row]:
+    """A suite made of one small program for each subject."""
+    commands = [[str(build / f"bench-{path.stem}")] for path in sorted((HERE / folder).glob("*.c"))]
+    for script in sorted((HERE / folder).glob("*.py")):
+        commands.append([sys.executable, str(script), str(build)])
+    return [row for command in commands for row in rows_from(command)]
+
+
+SUITES: dict[str, Callable[[Path], list[Row]]] = {
+    "fused": partial(mpi_peers.run, "fused"),
+    "allreduce": partial(mpi_peers.run, "allreduce"),
+    "runtime": partial(programs_in, "runtime"),
+}
+
+
+def report(rows: list[Row]) -> bool:
+    """Prints a table for each peer, and says whether every target was met."""
+    met = True
+
+    def verdict(value: float, target: float | None) -> str:
+        nonlocal met
+        met &= target is None or value >= target
+        return "" if target is None else f"  {'meets' if value >= target else 'MISSES'} {target:g}x"
+
+    width = max(len(row["case"]) for row in rows) + 2
+    for peer in dict.fromkeys(row["peer"] for row in rows):
+        beside = [row for row in rows if row["peer"] == peer]
+        print(f"\n{'':<{width}}{'Hetra µs':>12}{'peer µs':>12}{'speedup':>9}  {peer}")
+        for row in beside:
+            times = f"{row['ours_us']:>12.5g}{row['peer_us']:>12.5g}{row['speedup']:>8.2f}x"
+            note = f"  ({row['settings']}; flag {row['flag_ns']} ns)" if "settings" in row else ""
+            print(
+                f"{row['case']:<{width}}{times}{verdict(row['speedup'], row.get('target'))}{note}"
+            )
+        if "mean_target" in beside[0]:
+            mean = statistics.geometric_mean(row["speedup"] for row in beside)
+            print(
+                f"{'geometric mean':<{width + 24}}{mean:>8.2f}x{verdict(mean, beside[0]['mean_target'])}"
+            )
+    return met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=lambda text: Path(text).resolve())
+    parser.add_argument("suite", nargs="?", choices=SUITES, help="all of them by default")
+    arguments = parser.parse_args()
+    for suite in [arguments.suite] if arguments.suite else SUITES:
+        print(f"== {suite}", flush=True)
+        try:
+            rows = SUITES[suite](arguments.build)
+        except subprocess.SubprocessError as error:
+            print(f"bench: {error}", file=sys.stderr)
+            return 1
+        path = arguments.build / "bench" / f"{suite}.json"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(rows, indent=1) + "\n")
+        # A miss is news about this machine rather than an error, so the status stays 0.
+        print(f"\n{'All targets met' if report(rows) else 'A target was missed'}; wrote {path}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,75 @@
+"""Checks the layering of docs/architecture.md on the symbols of the library's object files."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+# Each may use those before it.
+CORE = ["base", "runtime", "memory", "tensor", "ops", "future", "comm", "graph", "init"]
+
+# The registry calls up to these on first use; see src/init.c.
+UPCALLS = {"hetra_builtin_backend"}
+
+# What the compiler emits by itself, and the parts of the C library that never enter the kernel.
+ANYWHERE = re.compile(
+    r"mem(cpy|move|set|cmp|chr)|str(n?len|n?cmp|r?chr|c?spn|str)|v?snprintf|qsort"
+    r"|__(\w+_chk|stack_chk_\w+|assert_fail|cpu_\w+|popcount\w+|aarch64_\w+)|_GLOBAL_OFFSET_TABLE_"
+)
+
+
+def symbols(path: Path, *options: str) -> set[str]:
+    listing = subprocess.check_output(["nm", "--portability", *options, str(path)], text=True)
+    return {line.split()[0].split("@")[0] for line in listing.splitlines()}
+
+
+def layer_of(source: Path) -> str:
+    return "cpu" if source.parts[0] == "backends" else source.parts[1].split(".")[0]
+
+
+def may_use(user: str, owner: str, symbol: str, public: set[str]) -> bool:
+    if user == owner or (owner == "init" and symbol in UPCALLS):
+        return True
+    if user == "cpu":
+        return owner == "base" or symbol in public
+    if owner == "cpu":
+        return user == "init"
+    return CORE.index(owner) < CORE.index(user)
+
+
+def violations(objects: Path, public: set[str]) -> list[str]:
+    layers = {path: layer_of(path.relative_to(objects)) for path in sorted(objects.rglob("*.o"))}
+    if not layers:
+        return [f"there are no object files under {objects}"]
+    owners = {
+        symbol: layer
+        for path, layer in layers.items()
+        for symbol in symbols(path, "--defined-only", "--extern-only")
+    }
+    found = []
+    for path, layer in layers.items():
+        name = path.relative_to(objects).with_suffix("")
+        for symbol in sorted(symbols(path, "--undefined-only")):
+            owner = owners.get(symbol)
+            if owner is None and layer != "base" and not ANYWHERE.fullmatch(symbol):
+                found.append(f"{name} calls {symbol}, but only base talks to the system")
+            elif owner is not None and not may_use(layer, owner, symbol, public):
+                found.append(f"{name} uses {symbol}, but {layer} may not use {owner}")
+    return found
+
+
+def main(build: Path) -> int:
+    library = build / "libhetra.so"
+    public = symbols(library, "--dynamic", "--defined-only")
+    found = violations(build / "CMakeFiles" / "hetra_objects.dir", public)
+    found += [f"{name} is exported" for name in sorted(public) if not name.startswith("hetra_")]
+    dynamic = subprocess.check_output(["readelf", "--dynamic", str(library)], text=True)
+    for needed in re.findall(r"\(NEEDED\).*\[(.+)\]", dynamic):
+        if not re.match(r"lib(c|pthread|dl)\.so|ld-linux", needed):
+            found.append(f"the library links {needed}, which is not the C library")
+    print("\n".join(f"layers: {line}" for line in found) or "layers: clean")
+    return 1 if found else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

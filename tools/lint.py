@@ -1,0 +1,57 @@
+"""Runs the formatters, the linters and the type checker on every file that git would keep."""
+
+import argparse
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+# For C files that this configuration does not compile, such as those that tests build themselves.
+LOOSE_FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-Iinclude", "-Icli"]
+
+
+def files(*patterns: str) -> list[str]:
+    command = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "--", *patterns]
+    names = subprocess.check_output(command, text=True).splitlines()
+    return [name for name in names if Path(name).is_file()]
+
+
+def commands(build: Path) -> list[list[str]]:
+    database = json.loads((build / "compile_commands.json").read_text())
+    compiled = {Path(entry["file"]).resolve() for entry in database}
+    python = files("*.py")
+    return [
+        [sys.executable, "-m", "mypy", *(name for name in python if not name.startswith("tests/"))],
+        [sys.executable, "-m", "ruff", "check", *python],
+        [sys.executable, "-m", "ruff", "format", "--check", *python],
+        ["shellcheck", *files("tools/setup-*", ".ci/run")],
+        ["clang-format", "--dry-run", "--Werror", *files("*.c", "*.h")],
+        *(
+            ["clang-tidy", "--quiet", name]
+            + (["-p", str(build)] if Path(name).resolve() in compiled else ["--", *LOOSE_FLAGS])
+            for name in files("*.c")
+        ),
+    ]
+
+
+def passes(command: list[str]) -> bool:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        print(f"lint: {' '.join(command[:4])}\n{result.stdout}{result.stderr}", flush=True)
+    return result.returncode == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("build", type=Path, help="a build folder with a compile database")
+    arguments = parser.parse_args()
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        results = list(pool.map(passes, commands(arguments.build)))
+    print(f"lint: {sum(results)} of {len(results)} checks are clean")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
