@@ -148,6 +148,7 @@ hetra_status hetra_group_create_subgroup(hetra_group *parent, const int32_t *mem
   }
   // By the set rather than the order, so that ranks which order it differently meet and are told.
   seat.venue = hetra_venue_within(outer->roster.venue, &mask, sizeof mask);
+  seat.order = hetra_hash(HETRA_HASH_START, members, (size_t)size * sizeof *members);
   return form(seat, options, outer, mask, group);
 }
 

@@ -13,6 +13,7 @@ typedef struct hetra_venue {
 typedef struct hetra_seat {
   hetra_venue venue;
   int32_t rank, size;
+  uint64_t order;  // a hash of a subgroup's list of members, which all of them must share
 } hetra_seat;
 
 // A venue of its own for each value of `bytes`.

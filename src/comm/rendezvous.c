@@ -31,6 +31,7 @@ typedef struct message {
   int32_t status;                 // FAILED, or a HELLO from a rank that could not prepare
   char text[HETRA_MESSAGE_SIZE];  // its reason; otherwise the library's version
 
+  uint64_t order;        // HELLO
   hetra_cpu_share cpus;  // HELLO
   hetra_roster roster;   // ROSTER; a HELLO has only its own process, first
 } message;
@@ -167,6 +168,11 @@ static hetra_status check_hello(const host *h, const message *hello) {
   if (hello->size != size) {
     return HETRA_FAIL(HETRA_ERROR_MISMATCH, "rank %d expects a group of %d but rank 0 expects %d",
                       hello->rank, hello->size, size);
+  }
+  if (hello->order != h->session->meeting->seat.order) {
+    return HETRA_FAIL(HETRA_ERROR_MISMATCH,
+                      "the subgroup's rank %d lists its members in another order than its rank 0",
+                      hello->rank);
   }
   if (!(h->absent & bit(hello->rank))) {
     return HETRA_FAIL(HETRA_ERROR_MISMATCH, "two members of the group both claim to be rank %d",
@@ -376,6 +382,7 @@ static hetra_status run_guest(session *s) {
 hetra_status hetra_rendezvous(const hetra_meeting *meeting) {
   session s = {.meeting = meeting, .deadline = hetra_now() + meeting->timeout};
   s.hello = compose(&s, HELLO, meeting->prepared);
+  s.hello.order = meeting->seat.order;
   hetra_cpu_share_get(&s.hello.cpus);
   s.hello.roster.processes[0].token = hetra_process_token();
   s.hello.roster.processes[0].id = hetra_process_id();
