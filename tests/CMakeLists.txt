@@ -8,6 +8,12 @@ add_library(hetra_test_support STATIC ${support_sources})
 target_include_directories(hetra_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(hetra_test_support PUBLIC hetra::static PkgConfig::CMOCKA Threads::Threads m)
 hetra_warnings(hetra_test_support)
+if(HETRA_SANITIZE)
+  target_compile_definitions(hetra_test_support PUBLIC HETRA_TESTS_SANITIZED)
+  # Making and checking operands would otherwise take most of a sanitized run.
+  set_source_files_properties(support/buffer.c support/problem.c support/random.c support/reference.c
+    PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-O2")
+endif()
 
 # See support/allocations.h.
 foreach(allocator malloc calloc realloc reallocarray aligned_alloc posix_memalign mmap)

@@ -54,13 +54,37 @@ TEST(the_back_end_table_never_moves) {
   assert_offset(hetra_backend, dlpack_type, 40);
   assert_offset(hetra_backend, most_urgent_priority, 44);
 #define AT(slot) offsetof(hetra_backend, slot)
-  const size_t slots[] = {AT(device_count),       AT(device_properties),  AT(device_start),
-                          AT(device_synchronize), AT(allocate),           AT(free),
-                          AT(stream_create),      AT(stream_destroy),     AT(stream_submit),
-                          AT(stream_query),       AT(stream_synchronize), AT(stream_reset),
-                          AT(event_create),       AT(event_destroy),      AT(event_record),
-                          AT(event_query),        AT(event_synchronize),  AT(stream_wait_event),
-                          AT(event_elapsed),      AT(kernel_launch),      AT(row_kernel)};
+  const size_t slots[] = {AT(device_count),
+                          AT(device_properties),
+                          AT(device_start),
+                          AT(device_synchronize),
+                          AT(device_free_memory),
+                          AT(device_utilization),
+                          AT(allocate),
+                          AT(free),
+                          AT(allocate_pinned),
+                          AT(free_pinned),
+                          AT(copy),
+                          AT(stream_create),
+                          AT(stream_destroy),
+                          AT(stream_submit),
+                          AT(stream_query),
+                          AT(stream_synchronize),
+                          AT(stream_reset),
+                          AT(stream_wrap),
+                          AT(stream_native),
+                          AT(event_create),
+                          AT(event_destroy),
+                          AT(event_record),
+                          AT(event_query),
+                          AT(event_synchronize),
+                          AT(stream_wait_event),
+                          AT(event_elapsed),
+                          AT(event_export),
+                          AT(event_import),
+                          AT(kernels),
+                          AT(kernel_launch),
+                          AT(row_kernel)};
   for (size_t i = 0; i < COUNT_OF(slots); i++) assert_int_equal(slots[i], 48 + 8 * i);
 }
 

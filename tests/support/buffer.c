@@ -25,7 +25,7 @@ buffer buffer_create(hetra_dtype dtype, int64_t rows, int64_t columns, layout or
                      .rank = 2,
                      .shape = {rows, columns},
                      .strides = {strides[order][0], strides[order][1]}};
-  return (buffer){view, size};
+  return (buffer){view, element, size};
 }
 
 static int64_t count_of(const buffer *self) { return self->view.shape[0] * self->view.shape[1]; }
@@ -34,7 +34,7 @@ void *buffer_element(const buffer *self, int64_t index) {
   const hetra_view *view = &self->view;
   int64_t row = index / view->shape[1], column = index % view->shape[1];
   return (char *)view->data + view->offset +
-         (row * view->strides[0] + column * view->strides[1]) * hetra_dtype_size(view->dtype);
+         (row * view->strides[0] + column * view->strides[1]) * self->element_size;
 }
 
 void assert_buffer_untouched(const buffer *self) {
@@ -47,7 +47,7 @@ void assert_buffer_untouched(const buffer *self) {
 }
 
 void buffer_destroy(buffer *self) {
-  size_t element = (size_t)hetra_dtype_size(self->view.dtype);
+  size_t element = (size_t)self->element_size;
   if (hetra_view_is_dense(&self->view)) {
     memset(hetra_view_address(&self->view), POISON, (size_t)count_of(self) * element);
   } else {

@@ -16,7 +16,8 @@ typedef enum layout {
 
 typedef struct buffer {
   hetra_view view;  // of rank 2, and aligned to no more than an element
-  size_t size;      // of the memory at view.data
+  int64_t element_size;
+  size_t size;  // of the memory at view.data
 } buffer;
 
 buffer buffer_create(hetra_dtype dtype, int64_t rows, int64_t columns, layout order);

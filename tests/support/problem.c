@@ -117,34 +117,47 @@ problem *problem_create(recipe from, int32_t rank, int32_t size) {
   return self;
 }
 
-// `first` and `second` are the buffers that the call wrote, or NULL.
-static void destroy(problem *self, const buffer *first, const buffer *second) {
-  buffer *buffers[] = {&self->input,    &self->residual_in, &self->gamma,
-                       &self->spare[0], &self->spare[1],    &self->spare[2]};
-  const float *before[COUNT_OF(buffers)] = {self->own_input, self->residual, self->gammas};
-  for (size_t i = 0; i < COUNT_OF(buffers); i++) {
-    bool written = buffers[i] == first || buffers[i] == second;
-    if (!written && before[i]) assert_buffer_holds("an input", buffers[i], before[i]);
-    if (!written && !before[i]) assert_buffer_untouched(buffers[i]);
-    buffer_destroy(buffers[i]);
-  }
+void problem_destroy(problem *self) {
+  buffer_destroy(&self->input);
+  buffer_destroy(&self->residual_in);
+  buffer_destroy(&self->gamma);
+  FOR_EACH (spare, self->spare) buffer_destroy(spare);
   float *arrays[] = {self->inputs,       self->residual,          self->gammas,
                      self->expected_sum, self->expected_residual, self->expected_norm};
   FOR_EACH (array, arrays) free(*array);
   free(self);
 }
 
+// `first` and `second` are the buffers that the call wrote, or NULL.
+static void check_rest(const problem *self, const buffer *first, const buffer *second) {
+  const buffer *buffers[] = {&self->input,    &self->residual_in, &self->gamma,
+                             &self->spare[0], &self->spare[1],    &self->spare[2]};
+  const float *before[COUNT_OF(buffers)] = {self->own_input, self->residual, self->gammas};
+  for (size_t i = 0; i < COUNT_OF(buffers); i++) {
+    if (buffers[i] == first || buffers[i] == second) continue;
+    if (before[i]) {
+      assert_buffer_holds("an input", buffers[i], before[i]);
+    } else {
+      assert_buffer_untouched(buffers[i]);
+    }
+  }
+}
+
 void problem_finish(problem *self, hetra_pattern pattern) {
   if (pattern == HETRA_PATTERN_ALL_REDUCE) {
     assert_buffer_holds("output", self->output, self->expected_sum);
-    destroy(self, self->output, NULL);
-    return;
+    check_rest(self, self->output, NULL);
+  } else {
+    if (self->residual_out) {
+      assert_buffer_holds("residual_out", self->residual_out, self->expected_residual);
+    }
+    assert_buffer_holds("norm_out", self->norm_out, self->expected_norm);
+    check_rest(self, self->residual_out, self->norm_out);
   }
-  if (self->residual_out) {
-    assert_buffer_holds("residual_out", self->residual_out, self->expected_residual);
-  }
-  assert_buffer_holds("norm_out", self->norm_out, self->expected_norm);
-  destroy(self, self->residual_out, self->norm_out);
+  problem_destroy(self);
 }
 
-void problem_abandon(problem *self) { destroy(self, NULL, NULL); }
+void problem_abandon(problem *self) {
+  check_rest(self, NULL, NULL);
+  problem_destroy(self);
+}

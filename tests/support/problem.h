@@ -56,4 +56,7 @@ void problem_finish(problem *self, hetra_pattern pattern);
 // Checks that nothing has been written, and frees the problem.
 void problem_abandon(problem *self);
 
+// Checks only that nothing outside the operands has been written.
+void problem_destroy(problem *self);
+
 #endif

@@ -104,13 +104,24 @@ hetra_status all_reduce(hetra_workspace *workspace, hetra_view view, hetra_strea
   return hetra_all_reduce_fused(workspace, &fusion, stream);
 }
 
+hetra_status sum_and_check(hetra_workspace *workspace, int64_t count, int round) {
+  hetra_workspace_info info = {.struct_size = sizeof info};
+  assert_ok(hetra_workspace_get_info(workspace, &info));
+  float *values = allocate((size_t)count, sizeof *values);
+  for (int64_t i = 0; i < count; i++) values[i] = (float)(((i + round) & 1023) * (info.rank + 1));
+  hetra_status status = all_reduce(workspace, hetra_view_1d(values, HETRA_F32, count), NULL);
+  int64_t weights = info.world_size * (info.world_size + 1) / 2;
+  for (int64_t i = 0; status == HETRA_OK && i < count; i++) {
+    assert_that(values[i] == (float)(((i + round) & 1023) * weights),
+                "sum %" PRId64 " of round %d is %g", i, round, (double)values[i]);
+  }
+  free(values);
+  return status;
+}
+
 void assert_group_works(hetra_group *group) {
   hetra_workspace *workspace = NULL;
   assert_ok(hetra_workspace_create(group, NULL, &workspace));
-  int32_t size = hetra_group_size(group);
-  float values[] = {1, (float)hetra_group_rank(group)};
-  assert_ok(all_reduce(workspace, hetra_view_1d(values, HETRA_F32, 2), NULL));
-  assert_int_equal((int)values[0], size);
-  assert_int_equal((int)values[1], size * (size - 1) / 2);
+  assert_ok(sum_and_check(workspace, 100, 0));
   hetra_workspace_release(workspace);
 }

@@ -56,6 +56,10 @@ void leave_group(member *self);
 // Makes the pattern's call on the current stream and checks it against the reference.
 void check_pattern(member *self, hetra_pattern pattern, recipe from);
 
+// Calls all_reduce on `count` floats, which differ with `round`, and checks the sums if it
+// succeeds. Much cheaper than check_pattern.
+hetra_status sum_and_check(hetra_workspace *workspace, int64_t count, int round);
+
 // An all-reduce in place.
 hetra_status all_reduce(hetra_workspace *workspace, hetra_view view, hetra_stream *stream);
 

@@ -7,6 +7,15 @@
 static int fraction_bits(hetra_dtype dtype) { return dtype == HETRA_F16 ? 10 : 7; }
 static int exponent_bias(hetra_dtype dtype) { return dtype == HETRA_F16 ? 15 : 127; }
 
+// ldexp(1, exponent), at a tenth of the cost.
+static double two_to(int exponent) {
+  union {
+    uint64_t bits;
+    double value;
+  } power = {(uint64_t)(exponent + 1023) << 52};
+  return power.value;
+}
+
 // Subnormals and zero have the exponent of the smallest normal number.
 static int exponent_of(hetra_dtype dtype, float value) {
   int lowest = 1 - exponent_bias(dtype), exponent = value == 0 ? lowest : ilogbf(value);
@@ -15,9 +24,9 @@ static int exponent_of(hetra_dtype dtype, float value) {
 
 float reference_round(hetra_dtype dtype, float value) {
   if (dtype == HETRA_F32 || !isfinite(value)) return value;
-  double spacing = ldexp(1, exponent_of(dtype, value) - fraction_bits(dtype));
+  double spacing = two_to(exponent_of(dtype, value) - fraction_bits(dtype));
   double rounded = rint((double)value / spacing) * spacing;
-  if (fabs(rounded) >= ldexp(2, exponent_bias(dtype))) return copysignf(INFINITY, value);
+  if (fabs(rounded) >= two_to(exponent_bias(dtype) + 1)) return copysignf(INFINITY, value);
   return (float)rounded;
 }
 
@@ -31,7 +40,7 @@ uint32_t reference_encode(hetra_dtype dtype, float value) {
   if (isinf(value)) return sign | (0x7fffU >> fraction << fraction);
   // A normal number's leading one carries into the exponent field.
   int exponent = exponent_of(dtype, value);
-  uint32_t significand = (uint32_t)ldexp(fabs((double)value), fraction - exponent);
+  uint32_t significand = (uint32_t)(fabs((double)value) * two_to(fraction - exponent));
   return sign | (((uint32_t)(exponent + exponent_bias(dtype) - 1) << fraction) + significand);
 }
 

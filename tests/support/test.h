@@ -22,6 +22,13 @@
 
 #include "hetra/hetra.h"
 
+// A sanitizer's own memory and time make measurements of the library's meaningless.
+#if defined(HETRA_TESTS_SANITIZED)
+#define SANITIZED true
+#else
+#define SANITIZED false
+#endif
+
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 
 // Declares a pointer `item` that visits each element of `array`.
