@@ -1,7 +1,7 @@
 #include "cpu/backend.h"
 
-#include "base/machine.h"
 #include "base/pages.h"
+#include "cpu/device.h"
 #include "cpu/event.h"
 #include "cpu/kernels/isa.h"
 #include "cpu/launch.h"
@@ -10,19 +10,11 @@
 
 #define DLPACK_CPU 1
 
-static int32_t device_count(void) { return 1; }
-
-static hetra_status device_properties(int32_t device, hetra_device_properties *properties) {
-  (void)device;
-  hetra_processor_name(properties->name, sizeof properties->name);
-  properties->total_memory = hetra_total_memory();
-  properties->core_count = hetra_usable_cpus();
-  return HETRA_OK;
-}
-
 static hetra_status allocate(int32_t device, int64_t size, void **buffer) {
-  (void)device;
-  return hetra_pages_allocate(size, buffer);
+  HETRA_TRY(hetra_pages_allocate(size, buffer));
+  const hetra_node *node = hetra_cpu_device_node(device);
+  if (node) hetra_pages_prefer_node(*buffer, size, node->number);
+  return HETRA_OK;
 }
 
 static void free_buffer(int32_t device, void *buffer, int64_t size) {
@@ -46,10 +38,11 @@ const hetra_backend hetra_cpu_backend = {
     .version = HETRA_VERSION_STRING,
     .communication_library = "shm",
     .dlpack_type = DLPACK_CPU,
-    .device_count = device_count,
-    .device_properties = device_properties,
+    .device_count = hetra_cpu_device_count,
+    .device_properties = hetra_cpu_device_properties,
     .device_start = hetra_cpu_device_start,
     .device_synchronize = hetra_cpu_device_synchronize,
+    .device_free_memory = hetra_cpu_device_free_memory,
     .allocate = allocate,
     .free = free_buffer,
     .stream_create = hetra_cpu_stream_create,

@@ -4,6 +4,7 @@
 #include "base/heap.h"
 #include "base/thread.h"
 #include "base/wait.h"
+#include "cpu/device.h"
 
 // Tasks lie end to end in chunks, each followed by its argument. The worker hands a chunk back once
 // it has run all of it, so a warm queue allocates nothing.
@@ -136,6 +137,8 @@ static bool has_news(void *context) {
 static void *work(void *argument) {
   hetra_queue *queue = served = argument;
   worker_state state = {queue, 0};
+  const hetra_node *node = hetra_cpu_device_node(queue->device);
+  if (node) hetra_thread_prefer_node(node);
   hetra_worker_begin();
   for (size_t offset = 0;;) {
     hetra_wait(&queue->work, has_news, &state, hetra_local_spin(), HETRA_FOREVER);

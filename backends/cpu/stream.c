@@ -4,6 +4,7 @@
 #include "base/heap.h"
 #include "base/thread.h"
 #include "base/wait.h"
+#include "cpu/device.h"
 #include "cpu/queue.h"
 
 // All that there is to the inline stream: what this thread's next operation must first wait for.
@@ -27,6 +28,7 @@ static hetra_status settle_inline(void) {
 
 hetra_status hetra_cpu_device_start(int32_t device, void **default_stream) {
   static hetra_cpu_stream streams[HETRA_MAX_DEVICES];
+  HETRA_TRY(hetra_cpu_devices_check());
   streams[device].device = device;
   *default_stream = &streams[device];
   return HETRA_OK;

@@ -67,6 +67,9 @@ typedef struct hetra_device_properties {
   char name[128];
   int64_t total_memory;  // bytes
   int32_t core_count;
+  // The vendor's own numbering: x86-64's level (3.0 for x86-64-v3), or Arm's architecture.
+  int32_t capability_major, capability_minor;
+  uint64_t dtypes;  // bit d is set if the device can hold and copy hetra_dtype d
 } hetra_device_properties;
 
 // Does not start the device.

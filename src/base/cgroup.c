@@ -91,3 +91,35 @@ static int64_t cpus_of(const char *folder) {
 }
 
 int64_t hetra_cgroup_cpus(const char *proc) { return tightest(proc, "cpu", cpus_of); }
+
+static int64_t memory_limit_of(const char *folder) {
+  int64_t limit =
+      hetra_max(number_in(folder, "memory.max"), number_in(folder, "memory.limit_in_bytes"));
+  // Version 1 writes "no limit" as the largest number of whole pages.
+  return limit >= 0 && limit < INT64_MAX / 2 ? limit : INT64_MAX;
+}
+
+static int64_t memory_left_in(const char *folder) {
+  int64_t limit = memory_limit_of(folder);
+  if (limit == INT64_MAX) return limit;
+  int64_t used =
+      hetra_max(number_in(folder, "memory.current"), number_in(folder, "memory.usage_in_bytes"));
+  // In version 1 only the totals include the groups below; in version 2 everything does.
+  static const char *const caches[][2] = {{"total_inactive_file ", "inactive_file "},
+                                          {"total_active_file ", "active_file "}};
+  char text[4096];
+  hetra_file_read(text, sizeof text, "%s/memory.stat", folder);
+  for (size_t i = 0; i < HETRA_COUNT_OF(caches) && used > 0; i++) {
+    int64_t total = hetra_text_field(text, caches[i][0]);
+    used -= hetra_max(0, total >= 0 ? total : hetra_text_field(text, caches[i][1]));
+  }
+  return hetra_max(0, limit - hetra_max(0, used));
+}
+
+int64_t hetra_cgroup_memory_limit(const char *proc) {
+  return tightest(proc, "memory", memory_limit_of);
+}
+
+int64_t hetra_cgroup_memory_left(const char *proc) {
+  return tightest(proc, "memory", memory_left_in);
+}

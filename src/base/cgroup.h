@@ -10,4 +10,9 @@
 // Whole CPUs that the quota pays for: 0 if it is less than one.
 int64_t hetra_cgroup_cpus(const char *proc);
 
+// The bytes that the group may use, and how many of them it could still get: those that are unused
+// or only cache files.
+int64_t hetra_cgroup_memory_limit(const char *proc);
+int64_t hetra_cgroup_memory_left(const char *proc);
+
 #endif

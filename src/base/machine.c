@@ -2,6 +2,7 @@
 
 #include <sched.h>
 #include <stdio.h>
+#include <sys/auxv.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -49,6 +50,36 @@ void hetra_processor_name(char *name, size_t capacity) {
   }
 }
 
+void hetra_processor_level(int32_t *major, int32_t *minor) {
+#if defined(__x86_64__)
+#define HAS(feature) __builtin_cpu_supports(feature)
+  __builtin_cpu_init();
+  bool second = HAS("ssse3") && HAS("sse4.2") && HAS("popcnt");
+  bool third = second && HAS("avx2") && HAS("fma") && HAS("bmi") && HAS("bmi2");
+  bool fourth = third && HAS("avx512f") && HAS("avx512bw") && HAS("avx512cd") && HAS("avx512dq") &&
+                HAS("avx512vl");
+#undef HAS
+  *major = 1 + second + third + fourth;
+  *minor = 0;
+#else
+  // The kernel reports features, not versions: here is one that each of 8.1 to 8.4 made mandatory.
+  static const unsigned long marks[] = {HWCAP_ATOMICS, HWCAP_DCPOP, HWCAP_LRCPC, HWCAP_ILRCPC};
+  size_t reached = 0;
+  while (reached < HETRA_COUNT_OF(marks) && (getauxval(AT_HWCAP) & marks[reached])) reached++;
+  *major = 8;
+  *minor = (int32_t)reached;
+#endif
+}
+
 int64_t hetra_total_memory(void) {
-  return (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  int64_t installed = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return hetra_min(installed, hetra_cgroup_memory_limit("/proc/self"));
+}
+
+int64_t hetra_free_memory(void) {
+  char text[512];
+  hetra_file_read(text, sizeof text, "/proc/meminfo");
+  int64_t available = hetra_text_field(text, "MemAvailable:") * 1024;
+  if (available < 0) available = (int64_t)sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return hetra_min(available, hetra_cgroup_memory_left("/proc/self"));
 }

@@ -25,6 +25,12 @@ int32_t hetra_cpu_share_count(const hetra_cpu_share *share);
 int32_t hetra_usable_cpus(void);
 
 void hetra_processor_name(char *name, size_t capacity);
+
+// x86-64's microarchitecture level and 0, or the version of the Arm architecture.
+void hetra_processor_level(int32_t *major, int32_t *minor);
+
+// In bytes, within the cgroup's limit. Cached files that the kernel would drop count as free.
 int64_t hetra_total_memory(void);
+int64_t hetra_free_memory(void);
 
 #endif
