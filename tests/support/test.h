@@ -29,7 +29,7 @@
 #define SANITIZED false
 #endif
 
-#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+#define COUNT_OF(array) (sizeof(array) / sizeof *(array))  // NOLINT(bugprone-sizeof-expression)
 
 // Declares a pointer `item` that visits each element of `array`.
 #define FOR_EACH(item, array) \
