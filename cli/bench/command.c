@@ -189,14 +189,10 @@ static void check_world(const request *asked, int size) {
   }
 }
 
-// A batch script has its scheduler's variables too, so -g overrules all launchers but our own.
+// A shell that srun started has a rank's variables too, so -g overrules all launchers but our own.
 static bool is_rank(const request *asked) {
-  static const char *const others[] = {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"};
-  if (getenv("HETRA_RANK")) return true;
-  for (size_t i = 0; !asked->ranks && i < COUNT_OF(others); i++) {
-    if (getenv(others[i])) return true;
-  }
-  return false;
+  const char *launcher = hetra_launcher_name();
+  return launcher && (!asked->ranks || !strcmp(launcher, "hetra"));
 }
 
 static int start_ranks(const request *asked, char **argv) {

@@ -9,10 +9,12 @@
 
 #include "hetra/event.h"
 #include "hetra/kernel.h"
+#include "hetra/version.h"
 
 HETRA_BEGIN_DECLARATIONS
 
-// Changes only if the table changes in some way other than growing.
+// Changes only if the table changes in some way other than growing. It grows by optional slots, so
+// a library ignores those that it does not know.
 #define HETRA_BACKEND_ABI 1
 
 enum {
@@ -109,6 +111,32 @@ typedef struct hetra_backend {
 // last. May race with any other call. `type` may be NULL.
 HETRA_CALL hetra_status hetra_backend_register(const hetra_backend *backend,
                                                hetra_device_type *type);
+
+// Whether the back end runs this kind of kernel itself, rather than through the host.
+HETRA_API bool hetra_backend_has_kernel(hetra_device_type type, hetra_kernel_kind kind);
+
+// ---- The two usual ways to register a static table. Write one at file scope, with a semicolon.
+
+// Makes the entry point of a module (see hetra/module.h).
+#define HETRA_BACKEND_MODULE(table)                                 \
+  const hetra_backend *hetra_backend_module(const char **library) { \
+    *library = hetra_version();                                     \
+    return &(table);                                                \
+  }                                                                 \
+  struct hetra_backend
+
+// Registers a back end that is linked into the program, before main. A refusal is listed with the
+// modules.
+#define HETRA_BACKEND_LINKED(table)                                          \
+  __attribute__((constructor)) static void hetra_register_##table##_(void) { \
+    hetra_backend_register_linked(&(table), __FILE__);                       \
+  }                                                                          \
+  struct hetra_backend
+
+// For those macros. The entry point is the same in every ABI, as are a table's first two fields.
+typedef const hetra_backend *(*hetra_backend_entry)(const char **library);
+HETRA_API const hetra_backend *hetra_backend_module(const char **library);
+HETRA_API void hetra_backend_register_linked(const hetra_backend *backend, const char *source);
 
 HETRA_END_DECLARATIONS
 

@@ -42,6 +42,10 @@ typedef struct hetra_group_options {
 // below.
 HETRA_CALL hetra_status hetra_group_create(const hetra_group_options *options, hetra_group **group);
 
+// The launcher whose variables hetra_group_create would read: "hetra", "torchrun", "openmpi",
+// "mpich" or "slurm". NULL if none started this process. The string is static.
+HETRA_API const char *hetra_launcher_name(void);
+
 // Plain bytes that name a meeting place. Copy them to the members by any means.
 typedef struct hetra_group_id {
   uint8_t bytes[128];

@@ -11,6 +11,10 @@ const char *hetra_config_text(const char *name) {
   return text && *text ? text : NULL;
 }
 
+const char *hetra_config_trusted_text(const char *name) {
+  return secure_getenv(name) ? hetra_config_text(name) : NULL;
+}
+
 bool hetra_scan_integer(const char **text, int64_t *value) {
   const char *digit = *text;
   int64_t number = 0;

@@ -6,6 +6,8 @@
 
 // NULL if unset.
 const char *hetra_config_text(const char *name);
+// Also NULL if the program has privileges that whoever started it lacks.
+const char *hetra_config_trusted_text(const char *name);
 
 // Both leave `value` alone if the variable is unset, and quote it if it is malformed.
 HETRA_MUST_CHECK hetra_status hetra_config_integer(const char *name, int32_t lowest,

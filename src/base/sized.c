@@ -10,6 +10,11 @@ static hetra_status size_of(const char *name, const void *theirs, size_t oldest,
   return HETRA_INVALID("%s.struct_size is %zu; set it to sizeof(%s)", name, *size, name);
 }
 
+static void copy_in(const void *theirs, size_t given, void *ours, size_t size) {
+  if (given < size) memset(ours, 0, size);
+  memcpy(ours, theirs, given < size ? given : size);
+}
+
 hetra_status hetra_sized_read(const char *name, const void *theirs, size_t oldest, void *ours,
                               size_t size) {
   size_t given;
@@ -20,8 +25,15 @@ hetra_status hetra_sized_read(const char *name, const void *theirs, size_t oldes
                       "%s sets a field at byte %zu, which this older library does not know", name,
                       i);
   }
-  if (given < size) memset(ours, 0, size);
-  memcpy(ours, theirs, given < size ? given : size);
+  copy_in(theirs, given, ours, size);
+  return HETRA_OK;
+}
+
+hetra_status hetra_sized_read_known(const char *name, const void *theirs, size_t oldest, void *ours,
+                                    size_t size) {
+  size_t given;
+  HETRA_TRY(size_of(name, theirs, oldest, &given));
+  copy_in(theirs, given, ours, size);
   return HETRA_OK;
 }
 

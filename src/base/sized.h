@@ -13,6 +13,10 @@
 HETRA_MUST_CHECK hetra_status hetra_sized_read(const char *name, const void *theirs, size_t oldest,
                                                void *ours, size_t size);
 
+// The same, but drops the fields that we lack.
+HETRA_MUST_CHECK hetra_status hetra_sized_read_known(const char *name, const void *theirs,
+                                                     size_t oldest, void *ours, size_t size);
+
 // Fills the caller's struct from ours, zeroing the fields that we lack.
 HETRA_MUST_CHECK hetra_status hetra_sized_write(const char *name, const void *ours, size_t size,
                                                 size_t oldest, void *theirs);

@@ -3,8 +3,10 @@
 #include "base/process.h"
 #include "base/socket.h"
 #include "comm/identity.h"
+#include "hetra/group.h"
 
 typedef struct launcher {
+  const char *name;
   const char *rank, *size;
   const char *local_size;  // ranks on this host, or
   const char *host_count;  // hosts in the job
@@ -13,15 +15,15 @@ typedef struct launcher {
 
 // Innermost first: a rank of `srun torchrun` has the variables of both.
 static const launcher launchers[] = {
-    {"HETRA_RANK", "HETRA_WORLD_SIZE", .job = {"HETRA_JOB"}},
-    {"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE",
+    {"hetra", "HETRA_RANK", "HETRA_WORLD_SIZE", .job = {"HETRA_JOB"}},
+    {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE",
      .job = {"HETRA_JOB", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID",
              "TORCHELASTIC_RESTART_COUNT"}},
-    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
+    {"openmpi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
      .job = {"HETRA_JOB", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}},
-    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_NUM_NODES",
+    {"mpich", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_NUM_NODES",
      .job = {"HETRA_JOB", "PMI_JOBID", "PMI_PORT"}},
-    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", .host_count = "SLURM_STEP_NUM_NODES",
+    {"slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", .host_count = "SLURM_STEP_NUM_NODES",
      .job = {"HETRA_JOB", "SLURM_JOB_ID", "SLURM_STEP_ID"}},
 };
 
@@ -68,10 +70,20 @@ static hetra_status read_seat(const launcher *kind, hetra_seat *seat) {
   return HETRA_OK;
 }
 
+static const launcher *find_launcher(void) {
+  for (size_t i = 0; i < HETRA_COUNT_OF(launchers); i++) {
+    if (hetra_config_text(launchers[i].size)) return &launchers[i];
+  }
+  return NULL;
+}
+
+const char *hetra_launcher_name(void) {
+  const launcher *kind = find_launcher();
+  return kind ? kind->name : NULL;
+}
+
 hetra_status hetra_seat_from_launcher(hetra_seat *seat) {
   *seat = (hetra_seat){.size = 1};
-  for (size_t i = 0; i < HETRA_COUNT_OF(launchers); i++) {
-    if (hetra_config_text(launchers[i].size)) return read_seat(&launchers[i], seat);
-  }
-  return HETRA_OK;
+  const launcher *kind = find_launcher();
+  return kind ? read_seat(kind, seat) : HETRA_OK;
 }

@@ -6,8 +6,8 @@
 #include "base/error.h"
 #include "base/heap.h"
 #include "base/sized.h"
-
-#define MAX_NAME_LENGTH 31
+#include "runtime/module.h"
+#include "runtime/table.h"
 
 _Atomic(hetra_driver *) hetra_drivers[HETRA_MAX_DEVICE_TYPES];
 
@@ -24,56 +24,13 @@ hetra_driver *hetra_driver_find(hetra_device_type type) {
   return hetra_driver_of((hetra_device){type, 0});
 }
 
-static const char *missing_slot(const hetra_backend *table) {
-#define NEEDS(slot) \
-  if (!table->slot) return #slot
-  NEEDS(version);
-  NEEDS(communication_library);
-  NEEDS(device_count);
-  NEEDS(device_properties);
-  NEEDS(device_start);
-  NEEDS(device_synchronize);
-  NEEDS(allocate);
-  NEEDS(free);
-  NEEDS(stream_submit);
-  NEEDS(stream_query);
-  NEEDS(stream_synchronize);
-  if (table->stream_create) NEEDS(stream_destroy);
-  if (!table->event_create) return NULL;
-  NEEDS(event_destroy);
-  NEEDS(event_record);
-  NEEDS(event_query);
-  NEEDS(event_synchronize);
-  NEEDS(stream_wait_event);
-#undef NEEDS
-  return NULL;
-}
-
-static hetra_status read_table(const hetra_backend *backend, hetra_backend *table) {
-  if (backend->abi != HETRA_BACKEND_ABI) {
-    return HETRA_FAIL(HETRA_ERROR_INCOMPATIBLE,
-                      "the back end is too %s: it has table ABI %u and this library has %u",
-                      backend->abi < HETRA_BACKEND_ABI ? "old" : "new", backend->abi,
-                      HETRA_BACKEND_ABI);
-  }
-  HETRA_TRY(hetra_sized_read("hetra_backend", backend,
-                             HETRA_SIZE_THROUGH(hetra_backend, row_kernel), table, sizeof *table));
-  const char *name = table->name ? table->name : "";
-  size_t length = strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789_");
-  if (length == 0 || length > MAX_NAME_LENGTH || name[length]) {
-    return HETRA_INVALID("a back end's name is 1 to %d of a-z, 0-9 and _, not \"%s\"",
-                         MAX_NAME_LENGTH, name);
-  }
-  const char *slot = missing_slot(table);
-  return slot ? HETRA_INVALID("the %s back end's table lacks %s", name, slot) : HETRA_OK;
-}
-
 // Slots fill in order, so two back ends with one name meet at the same slot.
 static hetra_status claim_slot(hetra_driver *driver, hetra_device_type *type) {
   for (hetra_device_type slot = 0; slot < HETRA_MAX_DEVICE_TYPES; slot++) {
     hetra_driver *holder = hetra_driver_find(slot);
-    if (!holder && atomic_compare_exchange_strong(&hetra_drivers[slot], &holder, driver)) {
-      if (type) *type = slot;
+    bool claimed = !holder && atomic_compare_exchange_strong(&hetra_drivers[slot], &holder, driver);
+    if (claimed || (driver->origin && holder->origin == driver->origin)) {
+      *type = slot;
       return HETRA_OK;
     }
     if (strcmp(holder->table.name, driver->table.name) == 0) {
@@ -85,30 +42,50 @@ static hetra_status claim_slot(hetra_driver *driver, hetra_device_type *type) {
                     driver->table.name, HETRA_MAX_DEVICE_TYPES);
 }
 
-hetra_status hetra_backend_register(const hetra_backend *backend, hetra_device_type *type) {
-  HETRA_REQUIRE(backend);
+static hetra_status enrol(const hetra_backend *backend, bool is_static, hetra_device_type *type) {
   hetra_driver *driver = HETRA_NEW(hetra_driver);
   if (!driver) return HETRA_ERROR_OUT_OF_MEMORY;
   atomic_init(&driver->device_count, -1);
-  hetra_status status = read_table(backend, &driver->table);
-  if (status == HETRA_OK) status = claim_slot(driver, type);
-  if (status != HETRA_OK) hetra_heap_free(driver);
+  driver->origin = is_static ? backend : NULL;
+  hetra_device_type slot = -1;
+  hetra_status status = hetra_table_read(backend, &driver->table);
+  if (status == HETRA_OK) status = claim_slot(driver, &slot);
+  if (hetra_driver_find(slot) != driver) hetra_heap_free(driver);
+  if (status == HETRA_OK && type) *type = slot;
   return status;
 }
 
+hetra_status hetra_backend_register(const hetra_backend *backend, hetra_device_type *type) {
+  HETRA_REQUIRE(backend);
+  return enrol(backend, false, type);
+}
+
+hetra_status hetra_driver_register_once(const hetra_backend *backend, hetra_device_type *type) {
+  HETRA_REQUIRE(backend);
+  return enrol(backend, true, type);
+}
+
 int32_t hetra_backend_count(void) {
+  hetra_modules_discover();
   int32_t count = 0;
   while (hetra_driver_find(count)) count++;
   return count;
 }
 
-// -1 if there is none.
-static hetra_device_type type_named(const char *name, size_t length) {
+static hetra_device_type registered_as(const char *name, size_t length) {
   hetra_driver *driver;
   for (hetra_device_type type = 0; (driver = hetra_driver_find(type)); type++) {
     if (strncmp(driver->table.name, name, length) == 0 && !driver->table.name[length]) return type;
   }
   return -1;
+}
+
+// -1 if there is none, even among the modules.
+static hetra_device_type type_named(const char *name, size_t length) {
+  hetra_device_type type = registered_as(name, length);
+  if (type >= 0) return type;
+  hetra_modules_discover();
+  return registered_as(name, length);
 }
 
 static hetra_status find_type(const char *name, size_t length, hetra_device_type *type) {
@@ -117,12 +94,14 @@ static hetra_status find_type(const char *name, size_t length, hetra_device_type
     *type = found;
     return HETRA_OK;
   }
-  char names[HETRA_MAX_DEVICE_TYPES * (MAX_NAME_LENGTH + 3)] = "";
+  char wanted[128] = "", rest[HETRA_MESSAGE_SIZE] = "";
+  hetra_append(wanted, sizeof wanted, "%.*s", (int)length, name);
   for (hetra_device_type i = 0; i < hetra_backend_count(); i++) {
-    hetra_append(names, sizeof names, "%s%s", i ? ", " : "", hetra_driver_find(i)->table.name);
+    hetra_append(rest, sizeof rest, "%s%s", i ? ", " : "", hetra_driver_find(i)->table.name);
   }
-  return HETRA_FAIL(HETRA_ERROR_NOT_FOUND, "there is no back end named \"%.*s\"; present: %s",
-                    (int)length, name, names);
+  hetra_modules_explain(wanted, rest, sizeof rest);
+  return HETRA_FAIL(HETRA_ERROR_NOT_FOUND, "there is no back end named \"%s\"; present: %s", wanted,
+                    rest);
 }
 
 bool hetra_backend_is_present(const char *name) {
@@ -152,6 +131,11 @@ hetra_status hetra_backend_get_info(hetra_device_type type, hetra_backend_info *
                              .host_accessible = table->flags & HETRA_BACKEND_HOST_ACCESSIBLE};
   return hetra_sized_write("hetra_backend_info", &ours, sizeof ours,
                            HETRA_SIZE_THROUGH(hetra_backend_info, host_accessible), info);
+}
+
+bool hetra_backend_has_kernel(hetra_device_type type, hetra_kernel_kind kind) {
+  hetra_driver *driver = hetra_driver_find(type);
+  return driver && (unsigned)kind < 64 && (driver->table.kernels >> kind & 1);
 }
 
 int32_t hetra_device_count(hetra_device_type type) {

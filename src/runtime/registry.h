@@ -8,6 +8,7 @@
 // A registered back end and what the core knows of its devices.
 typedef struct hetra_driver {
   hetra_backend table;
+  const hetra_backend *origin;   // what the table was copied from, if that is static
   _Atomic int32_t device_count;  // -1 until counted
   hetra_lock lock;               // held while counting or starting a device
   _Atomic(hetra_stream *) default_streams[HETRA_MAX_DEVICES];  // NULL until the device starts
@@ -18,7 +19,11 @@ extern _Atomic(hetra_driver *) hetra_drivers[HETRA_MAX_DEVICE_TYPES];
 // Supplied by init.c.
 const hetra_backend *hetra_builtin_backend(void);
 
-// NULL if there is none.
+// As hetra_backend_register for a static table, which may have been registered already.
+HETRA_MUST_CHECK hetra_status hetra_driver_register_once(const hetra_backend *backend,
+                                                         hetra_device_type *type);
+
+// NULL if there is none. Loads no module.
 hetra_driver *hetra_driver_find(hetra_device_type type);
 
 // For a device that has been checked. Acquire pairs with the release that fills the slot.

@@ -121,8 +121,10 @@ TEST(a_newer_programs_options_are_accepted_unless_they_set_an_unknown_field) {
   norm.added = 0;
   assert_ok(hetra_add_rms_norm(&call->input.view, &norm.known, NULL));
   problem_finish(call, HETRA_PATTERN_RESIDUAL_RMS_NORM);
+}
 
-  NEWER(hetra_backend) table = {mock_table("newer"), 0};
+TEST(a_newer_back_ends_extra_slots_are_ignored) {
+  NEWER(hetra_backend) table = {mock_table("newer"), 1};
   table.known.struct_size = sizeof table;
   assert_ok(hetra_backend_register(&table.known, NULL));
 }

@@ -51,15 +51,16 @@ TEST(a_table_that_lacks_a_required_slot_is_refused_by_its_name) {
   const struct {
     const char *name;
     size_t offset;
-  } slots[] = {SLOT(version),          SLOT(communication_library),
-               SLOT(device_count),     SLOT(device_properties),
-               SLOT(device_start),     SLOT(device_synchronize),
-               SLOT(allocate),         SLOT(free),
-               SLOT(stream_destroy),   SLOT(stream_submit),
-               SLOT(stream_query),     SLOT(stream_synchronize),
-               SLOT(event_destroy),    SLOT(event_record),
-               SLOT(event_query),      SLOT(event_synchronize),
-               SLOT(stream_wait_event)};
+  } slots[] = {SLOT(version),           SLOT(communication_library),
+               SLOT(device_count),      SLOT(device_properties),
+               SLOT(device_start),      SLOT(device_synchronize),
+               SLOT(allocate),          SLOT(free),
+               SLOT(stream_destroy),    SLOT(stream_submit),
+               SLOT(stream_query),      SLOT(stream_synchronize),
+               SLOT(event_destroy),     SLOT(event_record),
+               SLOT(event_query),       SLOT(event_synchronize),
+               SLOT(stream_wait_event), SLOT(copy),
+               SLOT(stream_create),     SLOT(event_create)};
   FOR_EACH (slot, slots) {
     hetra_backend table = mock_table("mock");
     mock_add_streams_and_events(&table);
@@ -67,6 +68,29 @@ TEST(a_table_that_lacks_a_required_slot_is_refused_by_its_name) {
     assert_invalid(hetra_backend_register(&table, NULL), "mock", slot->name);
   }
   assert_false(hetra_backend_is_present("mock"));
+}
+
+TEST(an_optional_slot_is_refused_without_its_partner) {
+  const struct {
+    const char *name;
+    size_t offset;
+    const char *partner;
+  } slots[] = {
+#define PAIR(name, partner) {#name, offsetof(hetra_backend, name), #partner}
+      PAIR(allocate_pinned, free_pinned), PAIR(free_pinned, allocate_pinned),
+      PAIR(stream_wrap, stream_native),   PAIR(stream_native, stream_wrap),
+      PAIR(event_export, event_import),   PAIR(event_import, event_export),
+      PAIR(event_elapsed, event_create),  PAIR(kernels, kernel_launch)};
+  FOR_EACH (slot, slots) {
+    hetra_backend table = mock_table("mock");
+    memset((char *)&table + slot->offset, 1, sizeof(void *));
+    assert_invalid(hetra_backend_register(&table, NULL),
+                   FORMATTED("lacks %s, which goes with %s", slot->partner, slot->name));
+  }
+  hetra_backend table = mock_table("mock");
+  table.copy = NULL;
+  table.flags |= HETRA_BACKEND_HOST_ACCESSIBLE;
+  assert_ok(hetra_backend_register(&table, NULL));
 }
 
 TEST(a_table_with_a_bad_name_or_another_abi_is_refused) {

@@ -41,6 +41,12 @@ static void free_buffer(int32_t device, void *buffer, int64_t size) {
   free(buffer);
 }
 
+static hetra_status refuse_copy(void *stream, hetra_copy_kind kind, void *to, int64_t to_offset,
+                                void *from, int64_t from_offset, int64_t size) {
+  assert_true(stream && kind && to && to_offset >= 0 && from && from_offset >= 0 && size > 0);
+  return hetra_fail(HETRA_ERROR_UNSUPPORTED, "the mock's buffers hold no data");
+}
+
 static hetra_status stream_submit(void *stream, hetra_task task, void *argument, size_t size) {
   assert_true(stream && size <= HETRA_MAX_TASK_ARGUMENT);
   hetra_status status = task.run(argument);
@@ -74,6 +80,7 @@ hetra_backend mock_table(const char *name) {
                          .device_synchronize = device_synchronize,
                          .allocate = allocate_buffer,
                          .free = free_buffer,
+                         .copy = refuse_copy,
                          .stream_submit = stream_submit,
                          .stream_query = query,
                          .stream_synchronize = synchronize};

@@ -1,0 +1,165 @@
+// Finds and loads modules, and remembers what became of each.
+//
+// No lock is held while the dynamic loader runs: a thread in some library's constructor holds the
+// loader's own lock, and may be asking for a back end too. Threads that race all do the whole
+// search instead, and every step of it gives the same result when it is repeated.
+#include "runtime/module.h"
+
+#include <stdio.h>
+
+#include "base/config.h"
+#include "base/error.h"
+#include "base/heap.h"
+#include "base/library.h"
+#include "base/sized.h"
+#include "hetra/module.h"
+#include "runtime/registry.h"
+
+#define FOLDER_BESIDE_LIBRARY "/hetra-modules"
+
+typedef struct attempt {
+  struct attempt *next;
+  hetra_module_info info;
+  char path[];
+} attempt;
+
+static struct {
+  hetra_lock lock;
+  attempt *first;
+} attempts;
+
+// Short of memory, the module is left out of the list; its back end is registered all the same.
+static void remember(const char *path, hetra_status status, hetra_device_type type) {
+  hetra_module_info info = {.status = status, .type = status == HETRA_OK ? type : -1};
+  if (status != HETRA_OK)
+    hetra_append(info.reason, sizeof info.reason, "%s", hetra_error_message());
+  hetra_lock_acquire(&attempts.lock);
+  attempt **link = &attempts.first;
+  while (*link && strcmp((*link)->path, path) != 0) link = &(*link)->next;
+  if (!*link) {
+    size_t size = strlen(path) + 1;
+    *link = hetra_heap_allocate(sizeof(attempt) + size, alignof(attempt));
+    if (*link) memcpy((*link)->path, path, size);
+  }
+  // A back end outlives its file, so a success is final.
+  if (*link && !((*link)->info.path && (*link)->info.status == HETRA_OK)) {
+    info.path = (*link)->path;
+    (*link)->info = info;
+  }
+  hetra_lock_release(&attempts.lock);
+}
+
+static bool recall(int32_t index, hetra_module_info *info) {
+  hetra_lock_acquire(&attempts.lock);
+  attempt *found = index < 0 ? NULL : attempts.first;
+  while (found && index--) found = found->next;
+  if (found) *info = found->info;
+  hetra_lock_release(&attempts.lock);
+  return found;
+}
+
+static hetra_status open_module(const char *path, hetra_device_type *type) {
+  hetra_function entry;
+  HETRA_TRY(hetra_library_open(path, "hetra_backend_module", &entry));
+  const char *its_library = NULL;
+  const hetra_backend *backend = ((hetra_backend_entry)entry)(&its_library);
+  // Each copy of the library has this string at an address of its own. A module bound to another
+  // copy would leave its errors there, and know none of our streams.
+  if (its_library != hetra_version()) {
+    return HETRA_FAIL(HETRA_ERROR_INCOMPATIBLE,
+                      "it is bound to a second copy of libhetra; link both the program and the "
+                      "module with the shared library, or link the back end into the program");
+  }
+  if (!backend) return HETRA_INVALID("its entry point gives no table");
+  return hetra_driver_register_once(backend, type);
+}
+
+hetra_status hetra_module_load(const char *path, hetra_device_type *type) {
+  HETRA_REQUIRE(path);
+  char real[HETRA_PATH_SIZE];
+  hetra_device_type given = -1;
+  hetra_status status = hetra_library_resolve(path, real);
+  if (status == HETRA_OK) {
+    path = real;
+    status = open_module(path, &given);
+  }
+  remember(path, status, given);
+  if (status != HETRA_OK) {
+    return HETRA_FAIL(status, "cannot load the module %s: %s", path, hetra_error_message());
+  }
+  if (type) *type = given;
+  return HETRA_OK;
+}
+
+void hetra_backend_register_linked(const hetra_backend *backend, const char *source) {
+  hetra_device_type type = -1;
+  hetra_status status = hetra_driver_register_once(backend, &type);
+  remember(source ? source : "", status, type);
+}
+
+static void try_module(const char *path) { hetra_ignore(hetra_module_load(path, NULL)); }
+
+static void search_listed_folders(const char *list) {
+  while (list && *list) {
+    size_t length = strcspn(list, ":");
+    char folder[HETRA_PATH_SIZE + 1];  // so that a name that is cut short is still too long
+    snprintf(folder, sizeof folder, "%.*s", (int)length, list);
+    // An empty item is a stray colon, and does not mean the current directory.
+    hetra_status status = length ? hetra_library_list(folder, try_module) : HETRA_OK;
+    if (status != HETRA_OK) {
+      remember(folder,
+               HETRA_FAIL(status, "HETRA_MODULE_PATH names it, but %s", hetra_error_message()), -1);
+    }
+    list += length + (list[length] == ':');
+  }
+}
+
+static void search_beside_library(void) {
+  char folder[HETRA_PATH_SIZE];
+  if (!hetra_library_folder(folder)) return;
+  hetra_append(folder, sizeof folder, FOLDER_BESIDE_LIBRARY);
+  hetra_status status = hetra_library_list(folder, try_module);
+  if (status != HETRA_OK && status != HETRA_ERROR_NOT_FOUND) remember(folder, status, -1);
+}
+
+void hetra_modules_discover(void) {
+  static atomic_bool done;
+  static HETRA_THREAD_LOCAL bool searching;  // a module's constructor may ask for a back end
+  if (atomic_load(&done) || searching) return;
+  searching = true;
+  search_listed_folders(hetra_config_trusted_text("HETRA_MODULE_PATH"));
+  search_beside_library();
+  searching = false;
+  atomic_store(&done, true);
+}
+
+void hetra_modules_explain(const char *name, char *text, size_t capacity) {
+  hetra_module_info info;
+  for (int likely = 1; likely >= 0; likely--) {
+    for (int32_t i = 0; recall(i, &info); i++) {
+      const char *file = strrchr(info.path, '/');
+      if (info.status == HETRA_OK || !!strstr(file ? file : info.path, name) != likely) continue;
+      hetra_append(text, capacity, "\n  %s was refused: %s", info.path, info.reason);
+    }
+  }
+}
+
+int32_t hetra_module_count(void) {
+  hetra_modules_discover();
+  int32_t count = 0;
+  hetra_lock_acquire(&attempts.lock);
+  for (const attempt *each = attempts.first; each; each = each->next) count++;
+  hetra_lock_release(&attempts.lock);
+  return count;
+}
+
+hetra_status hetra_module_get_info(int32_t index, hetra_module_info *info) {
+  int32_t count = hetra_module_count();
+  hetra_module_info ours;
+  if (!recall(index, &ours)) {
+    return HETRA_FAIL(HETRA_ERROR_NOT_FOUND, "there is no module %d; %d have been tried", index,
+                      count);
+  }
+  return hetra_sized_write("hetra_module_info", &ours, sizeof ours,
+                           HETRA_SIZE_THROUGH(hetra_module_info, reason), info);
+}
