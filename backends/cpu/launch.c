@@ -1,8 +1,10 @@
 // Walks a kernel's views and hands their rows to the instruction set's routines.
 #include "cpu/launch.h"
 
+#include "base/float_mode.h"
 #include "base/rows.h"
-#include "cpu/kernels/isa.h"
+#include "cpu/kernels/copy.h"
+#include "cpu/kernels/random.h"
 #include "cpu/stream.h"
 
 static void rows_of(const hetra_view *view, hetra_rows *rows) {
@@ -35,6 +37,22 @@ static void add_rms_norm(const hetra_isa *isa, const hetra_kernel *kernel) {
   }
 }
 
+static hetra_status dispatch(const hetra_isa *isa, const hetra_kernel *kernel) {
+  const hetra_view *const *views = kernel->operands;
+  switch (kernel->kind) {
+    case HETRA_KERNEL_ADD_RMS_NORM: add_rms_norm(isa, kernel); return HETRA_OK;
+    case HETRA_KERNEL_COPY:
+      WITH_IEEE_MODE(hetra_cpu_copy(isa, views[0], views[1]));
+      return HETRA_OK;
+    case HETRA_KERNEL_FILL: hetra_cpu_fill(isa, kernel->with.fill, views[0]); return HETRA_OK;
+    case HETRA_KERNEL_UNIFORM:
+    case HETRA_KERNEL_NORMAL:
+    case HETRA_KERNEL_INTEGERS:
+    case HETRA_KERNEL_DROPOUT: WITH_IEEE_MODE(hetra_cpu_draw(isa, kernel)); return HETRA_OK;
+  }
+  return HETRA_FAIL(HETRA_ERROR_UNSUPPORTED, "the CPU has no kernel of kind %d", kernel->kind);
+}
+
 // A kernel with copies of its views. Its own pointers only say which are present.
 typedef struct queued_kernel {
   const hetra_isa *isa;
@@ -48,15 +66,13 @@ static hetra_status run(void *argument) {
   for (int i = 0; i < HETRA_MAX_KERNEL_OPERANDS; i++) {
     if (kernel->operands[i]) kernel->operands[i] = &queued->views[i];
   }
-  switch (kernel->kind) {
-    case HETRA_KERNEL_ADD_RMS_NORM: add_rms_norm(queued->isa, kernel); return HETRA_OK;
-  }
-  return HETRA_FAIL(HETRA_ERROR_UNSUPPORTED, "the CPU has no kernel of kind %d", kernel->kind);
+  return dispatch(queued->isa, kernel);
 }
 
 hetra_status hetra_cpu_kernel_launch(void *stream, const hetra_kernel *kernel) {
   queued_kernel queued;
   HETRA_TRY(hetra_isa_select(&queued.isa));
+  if (!stream) return dispatch(queued.isa, kernel);
   queued.kernel = *kernel;
   size_t used = 0;
   for (size_t i = 0; i < HETRA_MAX_KERNEL_OPERANDS; i++) {

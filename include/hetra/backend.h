@@ -102,6 +102,7 @@ typedef struct hetra_backend {
   // Bit k is set if kernel_launch takes kind k. The core stages the other kinds through the host.
   uint64_t kernels;
   // Queues the kernel, keeping none of the pointers in it but the buffers. NULL if there are none.
+  // The CPU's also takes a NULL stream and then runs it at once, which is how the core stages.
   hetra_status (*kernel_launch)(void *stream, const hetra_kernel *kernel);
   // The host's row kernel and the name of its instruction set. NULL in all but the CPU back end.
   hetra_status (*row_kernel)(hetra_row_kernel *kernel, const char **isa);

@@ -8,6 +8,12 @@ HETRA_BEGIN_DECLARATIONS
 
 typedef enum hetra_kernel_kind {
   HETRA_KERNEL_ADD_RMS_NORM = 1,  // input, residual_in?, gamma, residual_out?, norm_out
+  HETRA_KERNEL_COPY = 2,          // input, output
+  HETRA_KERNEL_FILL = 3,          // output
+  HETRA_KERNEL_UNIFORM = 4,       // output
+  HETRA_KERNEL_NORMAL = 5,        // output
+  HETRA_KERNEL_INTEGERS = 6,      // output
+  HETRA_KERNEL_DROPOUT = 7,       // input, output, mask?
 } hetra_kernel_kind;
 
 // The static name of a kind, such as "add_rms_norm". NULL past the last, so that they can be
@@ -15,6 +21,28 @@ typedef enum hetra_kernel_kind {
 HETRA_API const char *hetra_kernel_name(hetra_kernel_kind kind);
 
 #define HETRA_MAX_KERNEL_OPERANDS 8
+
+// What a random kernel draws. docs/random.md gives the arithmetic.
+typedef struct hetra_draw {
+  uint64_t seed;
+  uint64_t offset;  // of the first element's word; a multiple of 4
+  union {
+    struct {
+      float low, width;
+      float least, greatest;  // of the output dtype's values in the range
+    } uniform;
+    struct {
+      float mean, deviation;
+    } normal;
+    struct {
+      int64_t low;
+      int64_t span;  // from 1 to 2^32
+    } integers;
+    struct {
+      float probability, scale;
+    } dropout;
+  } from;
+} hetra_draw;
 
 typedef struct hetra_kernel {
   hetra_kernel_kind kind;
@@ -26,6 +54,8 @@ typedef struct hetra_kernel {
       float eps;
       float weight_bias;
     } norm;
+    uint64_t fill;  // an element's bits, in the low bytes
+    hetra_draw draw;
   } with;
 } hetra_kernel;
 

@@ -11,6 +11,12 @@ hetra_status hetra_launch(const hetra_kernel *kernel, const hetra_operands *oper
 const char *hetra_kernel_name(hetra_kernel_kind kind) {
   switch (kind) {
     case HETRA_KERNEL_ADD_RMS_NORM: return "add_rms_norm";
+    case HETRA_KERNEL_COPY: return "copy";
+    case HETRA_KERNEL_FILL: return "fill";
+    case HETRA_KERNEL_UNIFORM: return "uniform";
+    case HETRA_KERNEL_NORMAL: return "normal";
+    case HETRA_KERNEL_INTEGERS: return "integers";
+    case HETRA_KERNEL_DROPOUT: return "dropout";
   }
   return NULL;
 }

@@ -1,10 +1,12 @@
-// The primitives of block.h for AVX2 with F16C.
+// The primitives of block.h and vector.h for AVX2 with F16C.
 //
 // f32 and f16 lie in the lanes in order. For bf16, each pair of vectors holds the even and the odd
 // elements of 16, which a shift and a mask separate with no shuffle.
 #include <immintrin.h>
 
+#define LANES 8
 #include "cpu/kernels/block.h"
+#include "cpu/kernels/vector.h"
 
 typedef struct block {
   __m256 v[4];
@@ -14,8 +16,8 @@ typedef struct block {
 #define EACH_VECTOR UNROLLED for (int64_t i = 0; i < 4; i++)
 #define EACH_PAIR UNROLLED for (int64_t i = 0; i < 4; i += 2)
 
-HETRA_INLINE __m256 high_halves(__m256i words) {
-  return _mm256_castsi256_ps(_mm256_and_si256(words, _mm256_set1_epi32(~0xffff)));
+HETRA_INLINE __m256 high_halves(__m256i packed) {
+  return _mm256_castsi256_ps(_mm256_and_si256(packed, _mm256_set1_epi32(~0xffff)));
 }
 
 // Leaves the nearest even bf16 in the high half of each lane.
@@ -53,9 +55,9 @@ HETRA_INLINE block block_load(hetra_dtype dtype, const void *from) {
     EACH_VECTOR out.v[i] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i_u *)from + i));
   } else {
     EACH_PAIR {
-      __m256i words = _mm256_loadu_si256((const __m256i_u *)from + i / 2);
-      out.v[i] = _mm256_castsi256_ps(_mm256_slli_epi32(words, 16));
-      out.v[i + 1] = high_halves(words);
+      __m256i packed = _mm256_loadu_si256((const __m256i_u *)from + i / 2);
+      out.v[i] = _mm256_castsi256_ps(_mm256_slli_epi32(packed, 16));
+      out.v[i + 1] = high_halves(packed);
     }
   }
   return out;
@@ -115,6 +117,58 @@ HETRA_INLINE float block_fold(hetra_dtype dtype, block value) {
   return dtype == HETRA_BF16 ? fold_vector(a) + fold_vector(b) : fold_vector(_mm256_add_ps(a, b));
 }
 
+HETRA_INLINE words load_bytes(const void *from) {
+  return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
+
+HETRA_INLINE words load_halves(const void *from) {
+  return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+}
+
+HETRA_INLINE floats load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+
+HETRA_INLINE __m128i to_halves(words value) {
+  return _mm_packus_epi32(_mm256_castsi256_si128((__m256i)value),
+                          _mm256_extracti128_si256((__m256i)value, 1));
+}
+
+HETRA_INLINE void store_bytes(void *to, words value) {
+  _mm_storel_epi64(to, _mm_packus_epi16(to_halves(value), _mm_setzero_si128()));
+}
+
+HETRA_INLINE void store_halves(void *to, words value) { _mm_storeu_si128(to, to_halves(value)); }
+
+HETRA_INLINE void store_f16(void *to, floats value) { _mm_storeu_si128(to, to_f16(value)); }
+
+HETRA_INLINE floats minimum(floats a, floats b) { return _mm256_min_ps(a, b); }
+
+HETRA_INLINE floats maximum(floats a, floats b) { return _mm256_max_ps(a, b); }
+
+HETRA_INLINE floats square_root(floats value) { return _mm256_sqrt_ps(value); }
+
+HETRA_INLINE pairs multiply_low_words(pairs a, pairs b) {
+  return (pairs)_mm256_mul_epu32((__m256i)a, (__m256i)b);
+}
+
+HETRA_INLINE words even_words(words a, words b) {
+  return (words)_mm256_shuffle_ps((floats)a, (floats)b, 0x88);
+}
+
+HETRA_INLINE words odd_words(words a, words b) {
+  return (words)_mm256_shuffle_ps((floats)a, (floats)b, 0xdd);
+}
+
+HETRA_INLINE words zip_low(words a, words b) {
+  return (words)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b);
+}
+
+HETRA_INLINE words zip_high(words a, words b) {
+  return (words)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b);
+}
+
+#include "cpu/kernels/cast.h"
+#include "cpu/kernels/distributions.h"
+#include "cpu/kernels/philox.h"
 #include "cpu/kernels/row.h"
 
-const hetra_isa hetra_isa_avx2 = {"avx2", row_kernel};
+const hetra_isa hetra_isa_avx2 = HETRA_ISA_TABLE("avx2");

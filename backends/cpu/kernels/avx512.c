@@ -1,10 +1,12 @@
-// The primitives of block.h for AVX-512F.
+// The primitives of block.h and vector.h for AVX-512F.
 //
 // f32 and f16 lie in the lanes in order. For bf16 the two vectors hold the even and the odd
 // elements, which a shift and a mask separate with no shuffle.
 #include <immintrin.h>
 
+#define LANES 16
 #include "cpu/kernels/block.h"
+#include "cpu/kernels/vector.h"
 
 typedef struct block {
   __m512 v[2];
@@ -12,8 +14,8 @@ typedef struct block {
 
 #define EACH_VECTOR _Pragma("GCC unroll 2") for (int64_t i = 0; i < 2; i++)
 
-HETRA_INLINE __m512 high_halves(__m512i words) {
-  return _mm512_castsi512_ps(_mm512_and_si512(words, _mm512_set1_epi32(~0xffff)));
+HETRA_INLINE __m512 high_halves(__m512i packed) {
+  return _mm512_castsi512_ps(_mm512_and_si512(packed, _mm512_set1_epi32(~0xffff)));
 }
 
 // Leaves the nearest even bf16 in the high half of each lane.
@@ -49,8 +51,8 @@ HETRA_INLINE block block_load(hetra_dtype dtype, const void *from) {
   } else if (dtype == HETRA_F16) {
     EACH_VECTOR out.v[i] = _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i_u *)from + i));
   } else {
-    __m512i words = _mm512_loadu_si512(from);
-    out = (block){{_mm512_castsi512_ps(_mm512_slli_epi32(words, 16)), high_halves(words)}};
+    __m512i packed = _mm512_loadu_si512(from);
+    out = (block){{_mm512_castsi512_ps(_mm512_slli_epi32(packed, 16)), high_halves(packed)}};
   }
   return out;
 }
@@ -105,6 +107,55 @@ HETRA_INLINE float block_fold(hetra_dtype dtype, block value) {
                              : fold_vector(_mm512_add_ps(value.v[0], value.v[1]));
 }
 
+HETRA_INLINE words load_bytes(const void *from) {
+  return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
+HETRA_INLINE words load_halves(const void *from) {
+  return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+}
+
+HETRA_INLINE floats load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+
+HETRA_INLINE void store_bytes(void *to, words value) {
+  _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)value));
+}
+
+HETRA_INLINE void store_halves(void *to, words value) {
+  _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)value));
+}
+
+HETRA_INLINE void store_f16(void *to, floats value) { _mm256_storeu_si256(to, to_f16(value)); }
+
+HETRA_INLINE floats minimum(floats a, floats b) { return _mm512_min_ps(a, b); }
+
+HETRA_INLINE floats maximum(floats a, floats b) { return _mm512_max_ps(a, b); }
+
+HETRA_INLINE floats square_root(floats value) { return _mm512_sqrt_ps(value); }
+
+HETRA_INLINE pairs multiply_low_words(pairs a, pairs b) {
+  return (pairs)_mm512_mul_epu32((__m512i)a, (__m512i)b);
+}
+
+HETRA_INLINE words even_words(words a, words b) {
+  return (words)_mm512_shuffle_ps((floats)a, (floats)b, 0x88);
+}
+
+HETRA_INLINE words odd_words(words a, words b) {
+  return (words)_mm512_shuffle_ps((floats)a, (floats)b, 0xdd);
+}
+
+HETRA_INLINE words zip_low(words a, words b) {
+  return (words)_mm512_unpacklo_epi32((__m512i)a, (__m512i)b);
+}
+
+HETRA_INLINE words zip_high(words a, words b) {
+  return (words)_mm512_unpackhi_epi32((__m512i)a, (__m512i)b);
+}
+
+#include "cpu/kernels/cast.h"
+#include "cpu/kernels/distributions.h"
+#include "cpu/kernels/philox.h"
 #include "cpu/kernels/row.h"
 
-const hetra_isa hetra_isa_avx512 = {"avx512", row_kernel};
+const hetra_isa hetra_isa_avx512 = HETRA_ISA_TABLE("avx512");

@@ -3,7 +3,7 @@
 #ifndef HETRA_CPU_KERNELS_ROW_H
 #define HETRA_CPU_KERNELS_ROW_H
 
-#include "cpu/kernels/float_mode.h"
+#include "base/float_mode.h"
 #include "cpu/kernels/place.h"
 
 // The stages that a row has. The commonest are passed as constants, and get loops with no branches.

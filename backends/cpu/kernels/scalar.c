@@ -1,5 +1,7 @@
-// The primitives of block.h in portable C, as loops that a compiler can vectorise.
+// The primitives of block.h and vector.h in portable C, as loops that a compiler can vectorise.
+#define LANES 4
 #include "cpu/kernels/block.h"
+#include "cpu/kernels/vector.h"
 
 typedef struct block {
   float lane[BLOCK];
@@ -103,6 +105,71 @@ HETRA_INLINE float block_fold(hetra_dtype dtype, block value) {
   return value.lane[0];
 }
 
+#define EACH_WORD for (int i = 0; i < LANES; i++)
+
+HETRA_INLINE words load_bytes(const void *from) {
+  const uint8_t *bytes = from;
+  return (words){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+HETRA_INLINE words load_halves(const void *from) {
+  uint16_t halves[LANES];
+  memcpy(halves, from, sizeof halves);
+  return (words){halves[0], halves[1], halves[2], halves[3]};
+}
+
+HETRA_INLINE floats load_f16(const void *from) {
+  words halves = load_halves(from);
+  floats out = {0};
+  EACH_WORD out[i] = widen(HETRA_F16, halves[i]);
+  return out;
+}
+
+HETRA_INLINE void store_bytes(void *to, words value) {
+  EACH_WORD((uint8_t *)to)[i] = (uint8_t)value[i];
+}
+
+HETRA_INLINE void store_halves(void *to, words value) {
+  uint16_t halves[LANES];
+  EACH_WORD halves[i] = (uint16_t)value[i];
+  memcpy(to, halves, sizeof halves);
+}
+
+HETRA_INLINE void store_f16(void *to, floats value) {
+  words halves = {0};
+  EACH_WORD halves[i] = narrow(HETRA_F16, value[i]);
+  store_halves(to, halves);
+}
+
+HETRA_INLINE floats minimum(floats a, floats b) {
+  return (floats)choose(a < b, (words)a, (words)b);
+}
+
+HETRA_INLINE floats maximum(floats a, floats b) {
+  return (floats)choose(a > b, (words)a, (words)b);
+}
+
+HETRA_INLINE floats square_root(floats value) {
+  EACH_WORD value[i] = __builtin_sqrtf(value[i]);
+  return value;
+}
+
+HETRA_INLINE pairs multiply_low_words(pairs a, pairs b) {
+  return (pairs){(a[0] & UINT32_MAX) * (b[0] & UINT32_MAX),
+                 (a[1] & UINT32_MAX) * (b[1] & UINT32_MAX)};
+}
+
+HETRA_INLINE words even_words(words a, words b) { return (words){a[0], a[2], b[0], b[2]}; }
+
+HETRA_INLINE words odd_words(words a, words b) { return (words){a[1], a[3], b[1], b[3]}; }
+
+HETRA_INLINE words zip_low(words a, words b) { return (words){a[0], b[0], a[1], b[1]}; }
+
+HETRA_INLINE words zip_high(words a, words b) { return (words){a[2], b[2], a[3], b[3]}; }
+
+#include "cpu/kernels/cast.h"
+#include "cpu/kernels/distributions.h"
+#include "cpu/kernels/philox.h"
 #include "cpu/kernels/row.h"
 
-const hetra_isa hetra_isa_scalar = {"scalar", row_kernel};
+const hetra_isa hetra_isa_scalar = HETRA_ISA_TABLE("scalar");

@@ -1,6 +1,6 @@
-// Kernels round to nearest and keep subnormals, whatever mode their caller has set.
-#ifndef HETRA_CPU_KERNELS_FLOAT_MODE_H
-#define HETRA_CPU_KERNELS_FLOAT_MODE_H
+// Our arithmetic rounds to nearest and keeps subnormals, whatever mode the caller has set.
+#ifndef HETRA_BASE_FLOAT_MODE_H
+#define HETRA_BASE_FLOAT_MODE_H
 
 #include "base/common.h"
 
