@@ -14,6 +14,7 @@
 #include "hetra/fusion.h"
 #include "hetra/group.h"
 #include "hetra/guard.h"
+#include "hetra/memory.h"
 #include "hetra/module.h"
 #include "hetra/norm.h"
 #include "hetra/random.h"

@@ -17,6 +17,12 @@ typedef struct hetra_tensor hetra_tensor;
 HETRA_CALL hetra_status hetra_tensor_create(hetra_device device, hetra_dtype dtype, int32_t rank,
                                             const int64_t *shape, hetra_tensor **tensor);
 
+// The same on cpu:0, in pinned memory: host memory that `device` can copy to and from directly, on
+// any of its streams.
+HETRA_CALL hetra_status hetra_tensor_create_pinned(hetra_device device, hetra_dtype dtype,
+                                                   int32_t rank, const int64_t *shape,
+                                                   hetra_tensor **tensor);
+
 // A tensor that shares another's memory. `view` is a copy of that tensor's view with any dtype,
 // shape, strides and offset that stay inside the memory.
 HETRA_CALL hetra_status hetra_tensor_from_view(const hetra_view *view, hetra_tensor **tensor);

@@ -9,7 +9,7 @@
 
 static HETRA_THREAD_LOCAL struct {
   char *text;  // allocated at the thread's first failure
-  uint32_t failures;
+  uint32_t failures, user_calls;
   hetra_thread_exit on_exit;
 } message;
 
@@ -88,13 +88,17 @@ bool hetra_set_errno_message(const char *format, ...) {
 
 hetra_status hetra_call_user(hetra_status (*function)(void *), void *argument) {
   uint32_t failures = message.failures;
+  message.user_calls++;
   hetra_status status = function(argument);
+  message.user_calls--;
   if (HETRA_UNLIKELY(status != HETRA_OK) && message.failures == failures) {
     hetra_set_message("the caller's function returned \"%s\" and left no message",
                       hetra_status_name(status));
   }
   return status;
 }
+
+bool hetra_in_user_call(void) { return message.user_calls > 0; }
 
 struct hetra_failure {
   hetra_references references;

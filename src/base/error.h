@@ -15,6 +15,9 @@ HETRA_COLD bool hetra_set_errno_message(const char *format, ...) HETRA_PRINTF(1)
 // Calls the user's `function`, and supplies a message if it fails without leaving one.
 hetra_status hetra_call_user(hetra_status (*function)(void *), void *argument);
 
+// Whether this thread is inside such a call, as it is in a stream's host function.
+bool hetra_in_user_call(void);
+
 // A status and its message on their way to other threads. Immutable and reference-counted.
 typedef struct hetra_failure hetra_failure;
 

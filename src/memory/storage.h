@@ -2,27 +2,33 @@
 #ifndef HETRA_MEMORY_STORAGE_H
 #define HETRA_MEMORY_STORAGE_H
 
+#include "hetra/memory.h"
 #include "hetra/view.h"
-#include "runtime/stream.h"
+#include "memory/fence.h"
 
 struct hetra_storage {
   hetra_references references;
   hetra_device device;
   void *data;
-  int64_t size;
+  int64_t offset, size;      // of its bytes from `data`; the offset is 0 if the host can use them
   _Atomic uint64_t version;  // counts writes; relaxed, as it orders nothing
   bool read_only;
+
+  hetra_allocation allocation;  // for memory from the allocator, which tracks its streams
+
   // For memory that belongs to someone else: gives it back once no queued work uses it.
   void (*deleter)(void *context);
   void *deleter_context;
-
-  hetra_lock lock;  // for the asynchronous streams that have used it
-  hetra_stream **streams;
-  int64_t stream_count, stream_capacity;
+  hetra_uses uses;
 };
 
+// For work on the device's current stream.
 HETRA_MUST_CHECK hetra_status hetra_storage_create(hetra_device device, int64_t size,
                                                    hetra_storage **storage);
+
+// On cpu:0, in memory that is pinned for `device`.
+HETRA_MUST_CHECK hetra_status hetra_storage_create_pinned(hetra_device device, int64_t size,
+                                                          hetra_storage **storage);
 
 // Storage for someone else's memory. If this fails, `deleter` is not called.
 HETRA_MUST_CHECK hetra_status hetra_storage_wrap(hetra_device device, void *data, int64_t size,

@@ -21,16 +21,28 @@ static hetra_status adopt(const hetra_view *view, hetra_tensor **tensor) {
   return HETRA_OK;
 }
 
+static hetra_status create(hetra_status (*create_storage)(hetra_device, int64_t, hetra_storage **),
+                           hetra_device device, hetra_view view, hetra_tensor **tensor) {
+  int64_t count;
+  HETRA_TRY(hetra_view_check_shape("the tensor", &view, &count));
+  HETRA_TRY(create_storage(device, count * hetra_dtype_size(view.dtype), &view.storage));
+  view.data = view.storage->data;
+  view.offset = view.storage->offset;
+  view.device = view.storage->device;
+  return adopt(&view, tensor);
+}
+
 hetra_status hetra_tensor_create(hetra_device device, hetra_dtype dtype, int32_t rank,
                                  const int64_t *shape, hetra_tensor **tensor) {
   HETRA_REQUIRE(tensor);
-  hetra_view view = hetra_view_dense(NULL, dtype, rank, shape);
-  int64_t count;
-  HETRA_TRY(hetra_view_check_shape("the tensor", &view, &count));
-  HETRA_TRY(hetra_storage_create(device, count * hetra_dtype_size(dtype), &view.storage));
-  view.data = view.storage->data;
-  view.device = device;
-  return adopt(&view, tensor);
+  return create(hetra_storage_create, device, hetra_view_dense(NULL, dtype, rank, shape), tensor);
+}
+
+hetra_status hetra_tensor_create_pinned(hetra_device device, hetra_dtype dtype, int32_t rank,
+                                        const int64_t *shape, hetra_tensor **tensor) {
+  HETRA_REQUIRE(tensor);
+  return create(hetra_storage_create_pinned, device, hetra_view_dense(NULL, dtype, rank, shape),
+                tensor);
 }
 
 hetra_status hetra_tensor_from_view(const hetra_view *view, hetra_tensor **tensor) {

@@ -83,6 +83,11 @@ static bool measure_span(const hetra_view *view, hetra_extent *extent) {
          hetra_add(extent->end + extent->element_size, view->offset, &extent->end);
 }
 
+// An offset from the tensor's `data` as one from its first byte, saturating.
+static int64_t inside(int64_t offset, const hetra_storage *storage) {
+  return hetra_max(offset, INT64_MIN + storage->offset) - storage->offset;
+}
+
 static hetra_status check_inside(const char *name, const hetra_view *view,
                                  const hetra_extent *extent) {
   const hetra_storage *storage = view->storage;
@@ -90,9 +95,11 @@ static hetra_status check_inside(const char *name, const hetra_view *view,
     return HETRA_INVALID("%s does not have its tensor's data and device; move its offset instead",
                          name);
   }
-  if (extent->begin >= 0 && extent->end <= storage->size) return HETRA_OK;
+  if (extent->begin >= storage->offset && extent->end <= storage->offset + storage->size)
+    return HETRA_OK;
   return HETRA_INVALID("%s spans bytes %" PRId64 " to %" PRId64 " of a tensor that has %" PRId64,
-                       name, extent->begin, extent->end, storage->size);
+                       name, inside(extent->begin, storage), inside(extent->end, storage),
+                       storage->size);
 }
 
 // Nearly every view is dense and not empty, and one short loop then settles all of its sizes.

@@ -40,8 +40,14 @@ static void *try_once(void *argument) {
   hetra_status status = use_everything(&made);
   self->passed = !allocation_did_fail();
   trying("to fail allocation %" PRId64, self->successes);
-  if (self->passed) {
+  hetra_allocator *allocator;
+  int64_t retries = 0;
+  if (self->passed || status == HETRA_OK) {
     assert_ok(status);
+    // The allocator gets over a refused segment by asking again.
+    assert_ok(hetra_device_allocator(hetra_cpu(0), &allocator));
+    assert_ok(hetra_memory_statistic(allocator, "num_alloc_retries", &retries));
+    assert_int_equal(retries, !self->passed);
     assert_int_equal(made.ran, 1);
   } else {
     assert_fails(status, HETRA_ERROR_OUT_OF_MEMORY, "memory");
@@ -52,6 +58,9 @@ static void *try_once(void *argument) {
   assert_ok(hetra_device_synchronize(hetra_cpu(0)));
   hetra_stream_release(made.stream);
   hetra_stream_release(made.other);
+  assert_ok(hetra_device_allocator(hetra_cpu(0), &allocator));
+  assert_ok(hetra_memory_empty_cache(allocator));
+  assert_ok(hetra_memory_reset_accumulated(allocator));
   return NULL;
 }
 

@@ -52,9 +52,13 @@ TEST(memory_lives_until_the_last_tensor_that_shares_it_goes) {
   assert_ok(hetra_tensor_from_view(&view, &column));
   hetra_tensor_release(whole);
   hetra_tensor_release(hetra_tensor_retain(column));
+  hetra_allocator *allocator;
+  assert_ok(hetra_device_allocator(view.device, &allocator));
+  assert_ok(hetra_memory_empty_cache(allocator));
   assert_int_equal(mock.live_buffers, 1);
   assert_int_equal(hetra_tensor_view(column)->offset, view.offset);
   hetra_tensor_release(column);
+  assert_ok(hetra_memory_empty_cache(allocator));
   assert_int_equal(mock.live_buffers, 0);
 }
 

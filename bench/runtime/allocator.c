@@ -1,0 +1,68 @@
+// A cached allocate + free, with statistics on, beside glibc's and mimalloc's.
+#include <dlfcn.h>
+#include <inttypes.h>
+
+#include "rounds.h"
+
+// What an engine asks of malloc for a tensor. Hetra gives 512.
+#define ALIGNMENT 64
+
+typedef struct request {
+  int64_t size;
+  hetra_allocator *allocator;
+  void *(*allocate)(size_t alignment, size_t size);
+  void (*free)(void *memory);
+} request;
+
+static void require(bool holds, const char *complaint) {
+  if (!holds) check(hetra_fail(HETRA_ERROR_SYSTEM, "%s", complaint));
+}
+
+static void run_ours(void *context, int64_t count) {
+  const request *asked = context;
+  for (int64_t i = 0; i < count; i++) {
+    hetra_allocation memory;
+    check(hetra_allocate(asked->allocator, asked->size, NULL, &memory));
+    hetra_free(&memory);
+  }
+}
+
+static void run_peer(void *context, int64_t count) {
+  const request *asked = context;
+  for (int64_t i = 0; i < count; i++) {
+    void *volatile memory = asked->allocate(ALIGNMENT, (size_t)asked->size);
+    require(memory, "the peer is out of memory");
+    asked->free(memory);
+  }
+}
+
+// Privately, so that it does not replace malloc.
+static request load_mimalloc(void) {
+  void *library = dlopen("libmimalloc.so", RTLD_NOW | RTLD_LOCAL);
+  require(library, "cannot load libmimalloc.so; install libmimalloc-dev");
+  request loaded = {0};
+  *(void **)&loaded.allocate = dlsym(library, "mi_aligned_alloc");
+  *(void **)&loaded.free = dlsym(library, "mi_free");
+  require(loaded.allocate && loaded.free, "libmimalloc.so lacks mi_aligned_alloc or mi_free");
+  return loaded;
+}
+
+int main(void) {
+  request ours = {0}, glibc = {.allocate = aligned_alloc, .free = free}, mimalloc = load_mimalloc();
+  check(hetra_device_allocator(hetra_cpu(0), &ours.allocator));
+  for (int64_t size = 4 << 10; size <= 64 << 20; size *= 4) {
+    // From an empty cache, each request splits its segment and each free merges it again.
+    check(hetra_memory_empty_cache(ours.allocator));
+    ours.size = glibc.size = mimalloc.size = size;
+    char name[64];
+    bool large = size >= 1 << 20;
+    snprintf(name, sizeof name, "allocate + free, %" PRId64 " %s", size >> (large ? 20 : 10),
+             large ? "MiB" : "KiB");
+    compare(name, "glibc", (arm){run_ours, &ours}, (arm){run_peer, &glibc}, 1);
+    compare(name, "mimalloc", (arm){run_ours, &ours}, (arm){run_peer, &mimalloc}, 0);
+  }
+  int64_t segments;
+  check(hetra_memory_statistic(ours.allocator, "num_device_alloc", &segments));
+  require(segments == 8, "the allocations did not come from the cache");
+  return 0;
+}

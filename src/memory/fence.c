@@ -1,0 +1,116 @@
+#include "memory/fence.h"
+
+#include "base/error.h"
+#include "base/heap.h"
+
+static hetra_status add_locked(hetra_uses *uses, hetra_stream *stream, hetra_fence **spent) {
+  for (hetra_fence *fence = uses->first; fence; fence = fence->next) {
+    if (fence->stream == stream) return HETRA_OK;
+  }
+  for (hetra_fence **link = &uses->first, *fence; (fence = *link);) {
+    if (hetra_stream_is_spent(fence->stream)) {
+      *link = fence->next;
+      fence->next = *spent;
+      *spent = fence;
+    } else {
+      link = &fence->next;
+    }
+  }
+  hetra_fence *added = HETRA_NEW(hetra_fence);
+  if (!added) return HETRA_ERROR_OUT_OF_MEMORY;
+  added->stream = hetra_stream_hold(stream);
+  added->next = uses->first;
+  uses->first = added;
+  return HETRA_OK;
+}
+
+hetra_status hetra_uses_add(hetra_uses *uses, hetra_stream *stream) {
+  hetra_fence *spent = NULL;
+  // Even if a fork caught it held, the list is whole: each change to it is one store.
+  hetra_object_lock_acquire(&uses->lock);
+  hetra_status status = add_locked(uses, stream, &spent);
+  hetra_object_lock_release(&uses->lock);
+  hetra_fences_destroy(spent);
+  return status;
+}
+
+// Memory is freed on the way out of failed calls, whose message a failed stream must not replace.
+bool hetra_fence_is_passed(const hetra_fence *fence) {
+  char message[HETRA_MESSAGE_SIZE];
+  memcpy(message, hetra_error_message(), strlen(hetra_error_message()) + 1);
+  const hetra_backend *table = fence->stream->table;
+  bool passed;
+  hetra_status status = fence->event ? table->event_query(fence->event, &passed)
+                                     : table->stream_query(fence->stream->native, &passed);
+  if (status == HETRA_OK) return passed;
+  hetra_set_message("%s", message);
+  return true;  // a failure is only reported once it has been reached
+}
+
+static void *record_event(const hetra_stream *stream) {
+  const hetra_backend *table = stream->table;
+  void *event;
+  if (!table->event_create || table->event_create(stream->device.index, 0, &event)) return NULL;
+  if (table->event_record(event, stream->native) == HETRA_OK) return event;
+  table->event_destroy(event);
+  return NULL;
+}
+
+bool hetra_fence_place(hetra_fence *fence) {
+  if (hetra_fence_is_passed(fence)) return false;
+  fence->event = record_event(fence->stream);
+  if (fence->event || !fence->stream->is_inline) return true;
+  // Only this thread can see what its inline stream awaits.
+  hetra_ignore(hetra_stream_synchronize(fence->stream));
+  return false;
+}
+
+void hetra_fences_destroy(hetra_fence *first) {
+  for (hetra_fence *next; first; first = next) {
+    next = first->next;
+    if (first->event) first->stream->table->event_destroy(first->event);
+    hetra_stream_unhold(first->stream);
+    hetra_heap_free(first);
+  }
+}
+
+void hetra_pending_add(hetra_pending *pending, hetra_fence *fence) {
+  fence->number = pending->frees;
+  fence->next = NULL;
+  // An inline stream is a different one in each thread, so its fences are in no order.
+  hetra_fence *oldest = fence->stream->is_inline ? NULL : pending->streams;
+  while (oldest && oldest->stream != fence->stream) oldest = oldest->next_stream;
+  if (oldest) {
+    oldest->newest->next = fence;
+  } else {
+    fence->next_stream = pending->streams;
+    pending->streams = oldest = fence;
+  }
+  oldest->newest = fence;
+}
+
+hetra_fence *hetra_pending_take_passed(hetra_pending *pending) {
+  hetra_fence *passed = NULL, **end = &passed;
+  for (hetra_fence **link = &pending->streams, *oldest; (oldest = *link);) {
+    if (!hetra_fence_is_passed(oldest)) {
+      link = &oldest->next_stream;
+      continue;
+    }
+    hetra_fence *heir = oldest->next;
+    if (heir) {
+      heir->next_stream = oldest->next_stream;
+      heir->newest = oldest->newest;
+    }
+    *link = heir ? heir : oldest->next_stream;
+    oldest->next = NULL;
+    *end = oldest;
+    end = &oldest->next;
+  }
+  return passed;
+}
+
+bool hetra_pending_reaches(const hetra_pending *pending, uint64_t last) {
+  const hetra_fence *oldest = pending->streams;
+  while (oldest && oldest->number > last) oldest = oldest->next_stream;
+  return oldest;
+}
