@@ -21,6 +21,7 @@
 #include "hetra/status.h"
 #include "hetra/stream.h"
 #include "hetra/tensor.h"
+#include "hetra/trace.h"
 #include "hetra/version.h"
 #include "hetra/view.h"
 #include "hetra/workspace.h"

@@ -12,6 +12,8 @@ struct hetra_stream {
   hetra_device device;
   bool is_default;  // never freed, so neither count is kept
   bool is_inline;   // work is finished when its submission returns
+  // On the timeline: 0 until it is needed, and the ranges begun in stream order but not ended.
+  _Atomic int32_t track, open_ranges;
 };
 
 // Replaces NULL with the current stream of `device`, and refuses a stream of another device.

@@ -1,0 +1,128 @@
+#include "base/trace_file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+
+// Every page size is a multiple of it.
+#define PAGE_BYTES 4096
+
+// The bytes whose locks mean something. Presence belongs to the open file, so that a forked child
+// inherits it; writing belongs to the process, so that it ends when the writer dies.
+enum { PRESENCE_BYTE, WRITING_BYTE };
+
+static int descriptor = -1;
+static struct stat opened;
+
+static const char *system_error(void) {
+  static char text[128];
+  return strerror_r(errno, text, sizeof text);
+}
+
+static bool set_lock(int command, short type, off_t byte) {
+  struct flock range = {.l_type = type, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
+  return fcntl(descriptor, command, &range) == 0;
+}
+
+// Polls, since a stopped process must not hold up the others for ever. It counts pauses rather than
+// watching the clock, which would also count the time for which this process was stopped.
+static const char *begin_writing(void) {
+  int64_t waited = 0;
+  while (!set_lock(F_SETLK, F_WRLCK, WRITING_BYTE)) {
+    if (errno != EAGAIN && errno != EACCES && errno != EINTR) return system_error();
+    if (waited > 5 * HETRA_SECOND) return "another process has kept it locked for 5 seconds";
+    int64_t pause = 20 * HETRA_MICROSECOND + hetra_min(waited / 4, 10 * HETRA_MILLISECOND);
+    hetra_sleep(pause);
+    waited += pause;
+  }
+  return NULL;
+}
+
+static void end_writing(void) { set_lock(F_SETLK, F_UNLCK, WRITING_BYTE); }
+
+// A short write is not continued: at a limit on file sizes, that would raise SIGXFSZ.
+static const char *write_at(off_t offset, const char *bytes, size_t size) {
+  ssize_t written = TEMP_FAILURE_RETRY(pwrite(descriptor, bytes, size, offset));
+  if (written < 0) return system_error();
+  return (size_t)written == size ? NULL : "there is no room for more";
+}
+
+static const char *start_afresh(void) {
+  // So that every later event can begin with a comma.
+  static const char start[] = "[{\"ph\":\"M\",\"name\":\"hetra\",\"pid\":0,\"tid\":0}\n]";
+  return ftruncate(descriptor, 0) == 0 ? write_at(0, start, sizeof start - 1) : system_error();
+}
+
+static const char *join(void) {
+  if (fstat(descriptor, &opened) != 0) return system_error();
+  if (!S_ISREG(opened.st_mode)) return "it is not a regular file";
+  const char *problem = begin_writing();
+  if (problem) return problem;
+  bool is_alone = set_lock(F_OFD_SETLK, F_WRLCK, PRESENCE_BYTE);
+  if (is_alone) problem = start_afresh();
+  if (!problem && !set_lock(F_OFD_SETLK, F_RDLCK, PRESENCE_BYTE)) problem = system_error();
+  end_writing();
+  return problem;
+}
+
+const char *hetra_trace_file_open(const char *path) {
+  int lowest = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
+  if (lowest < 0) return system_error();
+  // Above the standard streams, or a program that began with one closed would print into the file.
+  descriptor = fcntl(lowest, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+  const char *problem = descriptor < 0 ? system_error() : NULL;
+  hetra_close(&lowest);
+  if (!problem) problem = join();
+  if (problem) hetra_close(&descriptor);
+  return problem;
+}
+
+// Copies the lines for writing at `offset`, with spaces before any that would cross a page.
+static size_t lay_out(char *out, size_t offset, const char *lines, size_t size) {
+  size_t used = 0;
+  for (;;) {
+    size_t room = PAGE_BYTES - (offset + used) % PAGE_BYTES;
+    if (size <= room) break;
+    const char *last = memrchr(lines, '\n', room);
+    size_t whole = last ? (size_t)(last + 1 - lines) : 0;
+    memcpy(out + used, lines, whole);
+    memset(out + used + whole, ' ', room - whole);
+    used += room;
+    lines += whole;
+    size -= whole;
+  }
+  memcpy(out + used, lines, size);
+  out[used + size] = ']';
+  return used + size + 1;
+}
+
+static const char *append_locked(const char *lines, size_t size) {
+  // Each page but the first and the last is at least half full.
+  static char pages[2 * HETRA_TRACE_BATCH_BYTES + 2 * PAGE_BYTES];
+  static_assert(2 * HETRA_TRACE_LINE_BYTES <= PAGE_BYTES, "a line may take half a page");
+  off_t end = lseek(descriptor, 0, SEEK_END);
+  if (end == 0) return "something else has emptied it";
+  char last;
+  if (end < 0 || pread(descriptor, &last, 1, end - 1) != 1) return system_error();
+  if (last == ']') end--;
+  const char *problem = write_at(end, pages, lay_out(pages, (size_t)end, lines, size));
+  if (problem && last == ']' && ftruncate(descriptor, end + 1) == 0) write_at(end, "]", 1);
+  return problem;
+}
+
+const char *hetra_trace_file_append(const char *lines, size_t size) {
+  // A program that closes every descriptor may since have given the number to a file of its own.
+  struct stat now;
+  if (fstat(descriptor, &now) != 0 || now.st_dev != opened.st_dev || now.st_ino != opened.st_ino) {
+    return "the program has closed its descriptor";
+  }
+  const char *problem = begin_writing();
+  if (problem) return problem;
+  problem = append_locked(lines, size);
+  end_writing();
+  return problem;
+}
