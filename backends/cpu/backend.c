@@ -1,6 +1,7 @@
 #include "cpu/backend.h"
 
 #include "base/pages.h"
+#include "cpu/activity.h"
 #include "cpu/device.h"
 #include "cpu/event.h"
 #include "cpu/kernels/isa.h"
@@ -33,16 +34,19 @@ static hetra_status row_kernel(hetra_row_kernel *kernel, const char **name) {
 const hetra_backend hetra_cpu_backend = {
     .struct_size = sizeof(hetra_backend),
     .abi = HETRA_BACKEND_ABI,
-    .flags = HETRA_BACKEND_SYNCHRONOUS | HETRA_BACKEND_SET_DEVICE | HETRA_BACKEND_HOST_ACCESSIBLE,
+    .flags = HETRA_BACKEND_SYNCHRONOUS | HETRA_BACKEND_SET_DEVICE | HETRA_BACKEND_HOST_ACCESSIBLE |
+             HETRA_BACKEND_SURVIVES_FORK,
     .name = "cpu",
     .version = HETRA_VERSION_STRING,
     .communication_library = "shm",
     .dlpack_type = DLPACK_CPU,
+    .most_urgent_priority = -1,
     .device_count = hetra_cpu_device_count,
     .device_properties = hetra_cpu_device_properties,
     .device_start = hetra_cpu_device_start,
     .device_synchronize = hetra_cpu_device_synchronize,
     .device_free_memory = hetra_cpu_device_free_memory,
+    .device_utilization = hetra_cpu_device_utilization,
     .allocate = allocate,
     .free = free_buffer,
     .stream_create = hetra_cpu_stream_create,
@@ -51,6 +55,8 @@ const hetra_backend hetra_cpu_backend = {
     .stream_query = hetra_cpu_stream_query,
     .stream_synchronize = hetra_cpu_stream_synchronize,
     .stream_reset = hetra_cpu_stream_reset,
+    .stream_wrap = hetra_cpu_stream_wrap,
+    .stream_native = hetra_cpu_stream_native,
     .event_create = hetra_cpu_event_create,
     .event_destroy = hetra_cpu_event_destroy,
     .event_record = hetra_cpu_event_record,
@@ -58,6 +64,8 @@ const hetra_backend hetra_cpu_backend = {
     .event_synchronize = hetra_cpu_event_synchronize,
     .stream_wait_event = hetra_cpu_stream_wait_event,
     .event_elapsed = hetra_cpu_event_elapsed,
+    .event_export = hetra_cpu_event_export,
+    .event_import = hetra_cpu_event_import,
     .kernels = UINT64_MAX,
     .kernel_launch = hetra_cpu_kernel_launch,
     .row_kernel = row_kernel,

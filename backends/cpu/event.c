@@ -1,64 +1,127 @@
 #include "cpu/event.h"
 
+#include "base/fork.h"
 #include "base/heap.h"
-#include "base/thread.h"
 #include "base/wait.h"
 #include "cpu/stream.h"
+#include "hetra/backend.h"
 
 // An event is a pointer to its newest marker. Whoever binds to a version takes a reference to that.
+// An interprocess event keeps its versions in shared memory instead.
 typedef struct cpu_event {
-  hetra_lock lock;
+  hetra_object_lock lock;
   hetra_marker *newest;
+  hetra_shared_event *shared;
   bool blocking;
 } cpu_event;
 
-hetra_status hetra_cpu_event_create(int32_t device, uint32_t flags, void **event) {
-  (void)device;
+typedef struct exported {
+  hetra_shared_event_name name;
+  uint64_t blocking;
+} exported;
+
+static_assert(sizeof(exported) <= HETRA_BACKEND_EVENT_HANDLE, "it must fit a handle");
+
+// Takes the reference to `shared`, which may be NULL.
+static hetra_status create(hetra_shared_event *shared, bool blocking, void **event) {
   cpu_event *created = HETRA_NEW(cpu_event);
-  if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
-  created->blocking = flags & HETRA_EVENT_BLOCKING;
+  if (!created) {
+    hetra_shared_event_release(shared);
+    return HETRA_ERROR_OUT_OF_MEMORY;
+  }
+  *created = (cpu_event){
+      .lock.generation = hetra_fork_generation(), .shared = shared, .blocking = blocking};
   *event = created;
   return HETRA_OK;
 }
 
+hetra_status hetra_cpu_event_create(int32_t device, uint32_t flags, void **event) {
+  (void)device;
+  hetra_shared_event *shared = NULL;
+  if (flags & HETRA_EVENT_INTERPROCESS) HETRA_TRY(hetra_shared_event_create(&shared));
+  return create(shared, flags & HETRA_EVENT_BLOCKING, event);
+}
+
+hetra_status hetra_cpu_event_export(void *handle, void *bytes) {
+  const cpu_event *event = handle;
+  exported fields = {hetra_shared_event_get_name(event->shared), event->blocking};
+  memcpy(bytes, &fields, sizeof fields);
+  return HETRA_OK;
+}
+
+hetra_status hetra_cpu_event_import(int32_t device, const void *bytes, void **event) {
+  (void)device;
+  exported fields;
+  memcpy(&fields, bytes, sizeof fields);
+  hetra_shared_event *shared;
+  HETRA_TRY(hetra_shared_event_open(&fields.name, &shared));
+  return create(shared, fields.blocking, event);
+}
+
+static void lock(cpu_event *event) {
+  // A marker that a fork caught being replaced cannot even be released.
+  if (!hetra_object_lock_acquire(&event->lock)) event->newest = hetra_marker_lost();
+}
+
 void hetra_cpu_event_destroy(void *handle) {
-  hetra_marker_release(((cpu_event *)handle)->newest);
-  hetra_heap_free(handle);
+  cpu_event *event = handle;
+  lock(event);
+  hetra_marker_release(event->newest);
+  hetra_shared_event_release(event->shared);
+  hetra_heap_free(event);
 }
 
 hetra_status hetra_cpu_event_record(void *handle, void *stream) {
   cpu_event *event = handle;
-  hetra_lock_acquire(&event->lock);
+  if (event->shared) return hetra_cpu_stream_mark_shared(stream, event->shared);
+  lock(event);
   hetra_status status = hetra_cpu_stream_mark(stream, &event->newest);
-  hetra_lock_release(&event->lock);
+  hetra_object_lock_release(&event->lock);
   return status;
 }
 
 static hetra_marker *take_newest(cpu_event *event) {
-  hetra_lock_acquire(&event->lock);
+  lock(event);
   hetra_marker *marker = hetra_marker_retain(event->newest);
-  hetra_lock_release(&event->lock);
+  hetra_object_lock_release(&event->lock);
   return marker;
+}
+
+static hetra_status query_shared(hetra_shared_event *shared, bool *done) {
+  uint64_t version = hetra_shared_event_newest(shared);
+  bool finished = hetra_shared_event_is_finished(shared, version);
+  if (finished) HETRA_TRY(hetra_shared_event_outcome(shared, version));
+  *done = finished;
+  return HETRA_OK;
 }
 
 hetra_status hetra_cpu_event_query(void *handle, bool *done) {
   cpu_event *event = handle;
-  hetra_lock_acquire(&event->lock);
+  if (event->shared) return query_shared(event->shared, done);
+  lock(event);
   hetra_status status = hetra_marker_query(event->newest, done);
-  hetra_lock_release(&event->lock);
+  hetra_object_lock_release(&event->lock);
   return status;
 }
 
 hetra_status hetra_cpu_event_synchronize(void *handle) {
   cpu_event *event = handle;
+  int64_t spin = event->blocking ? 0 : hetra_local_spin();
+  if (event->shared) {
+    uint64_t version = hetra_shared_event_newest(event->shared);
+    hetra_shared_event_wait(event->shared, version, spin);
+    return hetra_shared_event_outcome(event->shared, version);
+  }
   hetra_marker *marker = take_newest(event);
-  hetra_status status = hetra_marker_wait(marker, event->blocking ? 0 : hetra_local_spin());
+  hetra_status status = hetra_marker_wait(marker, spin);
   hetra_marker_release(marker);
   return status;
 }
 
 hetra_status hetra_cpu_stream_wait_event(void *stream, void *handle) {
-  hetra_marker *marker = take_newest(handle);
+  cpu_event *event = handle;
+  hetra_marker *marker = event->shared ? hetra_marker_of_shared(event->shared) : take_newest(event);
+  if (!marker) return HETRA_ERROR_OUT_OF_MEMORY;
   hetra_status status = hetra_cpu_stream_wait(stream, marker);
   hetra_marker_release(marker);
   return status;

@@ -10,6 +10,8 @@ hetra_status hetra_cpu_event_record(void *handle, void *stream);
 hetra_status hetra_cpu_event_query(void *handle, bool *done);
 hetra_status hetra_cpu_event_synchronize(void *handle);
 hetra_status hetra_cpu_event_elapsed(void *start, void *end, double *milliseconds);
+hetra_status hetra_cpu_event_export(void *handle, void *bytes);
+hetra_status hetra_cpu_event_import(int32_t device, const void *bytes, void **event);
 hetra_status hetra_cpu_stream_wait_event(void *stream, void *handle);
 
 #endif

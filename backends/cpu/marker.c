@@ -1,6 +1,7 @@
 #include "cpu/marker.h"
 
 #include "base/error.h"
+#include "base/fork.h"
 #include "base/heap.h"
 #include "base/wait.h"
 
@@ -8,11 +9,14 @@
 struct hetra_marker {
   hetra_references references;
   atomic_bool finished;  // publishes `time` and `failure`
+  uint32_t generation;   // of the process that will finish it
   hetra_bell bell;
   int64_t time;
   hetra_failure *failure;
   hetra_marker **parts;
   int64_t part_count, part_capacity;
+  hetra_shared_event *shared;  // if set, its `version` answers for this marker
+  uint64_t version;
 };
 
 hetra_marker *hetra_marker_retain(hetra_marker *marker) {
@@ -22,6 +26,7 @@ hetra_marker *hetra_marker_retain(hetra_marker *marker) {
 
 static void destroy(hetra_marker *marker) {
   hetra_failure_release(marker->failure);
+  hetra_shared_event_release(marker->shared);
   hetra_heap_free(marker->parts);
   hetra_heap_free(marker);
 }
@@ -44,12 +49,26 @@ hetra_marker *hetra_marker_create(hetra_marker *spare) {
     drop_parts(spare);
     hetra_failure_release(spare->failure);
     spare->failure = NULL;
+    spare->generation = hetra_fork_generation();
     atomic_store(&spare->finished, false);
     return hetra_marker_retain(spare);
   }
   hetra_marker *marker = HETRA_NEW(hetra_marker);
-  if (marker) atomic_init(&marker->references, 1);
+  if (marker) *marker = (hetra_marker){.references = 1, .generation = hetra_fork_generation()};
   return marker;
+}
+
+hetra_marker *hetra_marker_of_shared(hetra_shared_event *event) {
+  hetra_marker *marker = hetra_marker_create(NULL);
+  if (!marker) return NULL;
+  marker->shared = hetra_shared_event_retain(event);
+  marker->version = hetra_shared_event_newest(event);
+  return marker;
+}
+
+hetra_marker *hetra_marker_lost(void) {
+  static hetra_marker lost = {.references = 1, .generation = UINT32_MAX};
+  return hetra_marker_retain(&lost);
 }
 
 void hetra_marker_finish(hetra_marker *marker, hetra_status outcome) {
@@ -59,10 +78,35 @@ void hetra_marker_finish(hetra_marker *marker, hetra_status outcome) {
   hetra_bell_ring(&marker->bell);
 }
 
-static bool is_finished(void *marker) { return atomic_load(&((hetra_marker *)marker)->finished); }
+// These four look at a marker itself, and not at its parts.
+static bool is_finished(void *context) {
+  hetra_marker *marker = context;
+  if (marker->shared) return hetra_shared_event_is_finished(marker->shared, marker->version);
+  return atomic_load(&marker->finished) || marker->generation != hetra_fork_generation();
+}
+
+static void await_own(hetra_marker *marker, int64_t spin) {
+  if (marker->shared) {
+    hetra_shared_event_wait(marker->shared, marker->version, spin);
+  } else {
+    hetra_wait(&marker->bell, is_finished, marker, spin, HETRA_FOREVER);
+  }
+}
+
+static hetra_status own_outcome(const hetra_marker *marker) {
+  if (marker->shared) return hetra_shared_event_outcome(marker->shared, marker->version);
+  if (atomic_load(&marker->finished)) return hetra_failure_raise(marker->failure);
+  return HETRA_FAIL(HETRA_ERROR_INVALID_STATE,
+                    "the event was recorded before fork, and the work ahead of it finishes only "
+                    "in the parent");
+}
+
+static int64_t own_time(const hetra_marker *marker) {
+  return marker->shared ? hetra_shared_event_time(marker->shared, marker->version) : marker->time;
+}
 
 static void add_part(hetra_marker *join, hetra_marker *part) {
-  if (is_finished(part) && !part->failure) return;
+  if (is_finished(part) && own_outcome(part) == HETRA_OK) return;
   for (int64_t i = 0; i < join->part_count; i++) {
     if (join->parts[i] == part) return;
   }
@@ -94,9 +138,9 @@ hetra_marker *hetra_marker_join(hetra_marker *first, hetra_marker *second, hetra
 
 static hetra_status outcome_of(const hetra_marker *marker) {
   for (int64_t i = 0; i < marker->part_count; i++) {
-    HETRA_TRY(hetra_failure_raise(marker->parts[i]->failure));
+    HETRA_TRY(own_outcome(marker->parts[i]));
   }
-  return hetra_failure_raise(marker->failure);
+  return own_outcome(marker);
 }
 
 hetra_status hetra_marker_query(hetra_marker *marker, bool *done) {
@@ -108,15 +152,14 @@ hetra_status hetra_marker_query(hetra_marker *marker, bool *done) {
 }
 
 hetra_status hetra_marker_wait(hetra_marker *marker, int64_t spin) {
-  hetra_wait(&marker->bell, is_finished, marker, spin, HETRA_FOREVER);
-  for (int64_t i = 0; i < marker->part_count; i++) {
-    hetra_wait(&marker->parts[i]->bell, is_finished, marker->parts[i], spin, HETRA_FOREVER);
-  }
+  await_own(marker, spin);
+  for (int64_t i = 0; i < marker->part_count; i++) await_own(marker->parts[i], spin);
   return outcome_of(marker);
 }
 
 int64_t hetra_marker_time(const hetra_marker *marker) {
-  int64_t time = marker->time;
-  for (int64_t i = 0; i < marker->part_count; i++) time = hetra_max(time, marker->parts[i]->time);
+  int64_t time = own_time(marker);
+  for (int64_t i = 0; i < marker->part_count; i++)
+    time = hetra_max(time, own_time(marker->parts[i]));
   return time;
 }

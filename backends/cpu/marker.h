@@ -1,12 +1,13 @@
 // A marker is one version of an event: it finishes once, at some time, well or with a failure.
+// In a forked child, one that had not finished by the fork has failed.
 #ifndef HETRA_CPU_MARKER_H
 #define HETRA_CPU_MARKER_H
 
-#include "base/common.h"
+#include "cpu/shared_event.h"
 
 typedef struct hetra_marker hetra_marker;
 
-// Both constructors return NULL when out of memory. They use `spare` in place of new memory if the
+// The constructors return NULL when out of memory. They use `spare` in place of new memory if the
 // caller's reference to it, which stays the caller's, is the only one.
 
 // A marker that someone will finish.
@@ -15,6 +16,12 @@ hetra_marker *hetra_marker_create(hetra_marker *spare);
 // A marker that is finished once `first` and `second` are, and no earlier than now. Any argument
 // may be NULL.
 hetra_marker *hetra_marker_join(hetra_marker *first, hetra_marker *second, hetra_marker *spare);
+
+// A marker that stands for the newest version of an interprocess event.
+hetra_marker *hetra_marker_of_shared(hetra_shared_event *event);
+
+// A marker that a fork cut off. Never NULL.
+hetra_marker *hetra_marker_lost(void);
 
 // Both accept NULL.
 hetra_marker *hetra_marker_retain(hetra_marker *marker);

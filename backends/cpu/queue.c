@@ -1,9 +1,10 @@
 #include "cpu/queue.h"
 
 #include "base/error.h"
+#include "base/fork.h"
 #include "base/heap.h"
-#include "base/thread.h"
 #include "base/wait.h"
+#include "cpu/activity.h"
 #include "cpu/device.h"
 
 // Tasks lie end to end in chunks, each followed by its argument. The worker hands a chunk back once
@@ -18,6 +19,7 @@ typedef struct chunk {
 typedef struct record {
   hetra_task task;
   size_t size;  // with the argument and padding; 0 says that the next record is in the next chunk
+  bool only_waits;
   alignas(16) char argument[];
 } record;
 
@@ -25,12 +27,16 @@ struct hetra_queue {
   hetra_references references;  // the stream, the worker, and anyone walking the list
   hetra_queue *older;           // in the list of all queues
   uint64_t number;              // which falls along that list
+  int64_t owners;               // streams, which share one reference; under the list's lock
   int32_t device;
+  bool urgent;
+  chunk *inherited;  // the parent's, in which the task that forked may still be running
 
   // The submitters' side.
   alignas(HETRA_CACHE_LINE) hetra_lock lock;
   chunk *tail, *spares;
   size_t tail_used;
+  uint64_t last_to_run;  // the number of the newest task that has a `run`
   bool has_worker;
   hetra_thread worker;
 
@@ -52,6 +58,48 @@ static uint64_t queues_made;
 
 static HETRA_THREAD_LOCAL hetra_queue *served;  // by this thread
 
+// ---- Forking
+
+static void lock_queues(void) {
+  for (hetra_queue *queue = newest; queue; queue = queue->older) hetra_lock_acquire(&queue->lock);
+}
+
+static void unlock_queues(void) {
+  for (hetra_queue *queue = newest; queue; queue = queue->older) hetra_lock_release(&queue->lock);
+}
+
+static void inherit(hetra_queue *queue) {
+  if (queue->completed < queue->last_to_run && !queue->failure) {
+    queue->failure = hetra_failure_create(
+        HETRA_ERROR_INVALID_STATE,
+        "the stream was busy at fork, and that work runs only in the parent; reset the stream or "
+        "make another");
+  }
+  if (queue->tail) {
+    queue->tail->next = queue->inherited;
+    queue->inherited = queue->head;
+  }
+  queue->head = queue->tail = NULL;
+  queue->submitted = queue->completed = queue->last_to_run = 0;
+  if (queue->has_worker && queue != served) queue->references--;
+  queue->has_worker = false;
+}
+
+static void inherit_queues(void) {
+  for (hetra_queue *queue = newest; queue; queue = queue->older) inherit(queue);
+  served = NULL;
+  unlock_queues();
+}
+
+static void lock_list(void) {
+  static hetra_fork_hook hook = {HETRA_FORK_BACKEND, &list_lock, lock_queues, unlock_queues,
+                                 inherit_queues};
+  hetra_fork_register(&hook);
+  hetra_lock_acquire(&list_lock);
+}
+
+// ---- Making and destroying
+
 static void free_chunks(chunk *first) {
   for (chunk *next; first; first = next) {
     next = first->next;
@@ -60,7 +108,7 @@ static void free_chunks(chunk *first) {
 }
 
 static void release(hetra_queue *queue) {
-  hetra_lock_acquire(&list_lock);
+  lock_list();
   bool last = hetra_reference_drop(&queue->references);
   if (last) {
     hetra_queue **link = &newest;
@@ -71,16 +119,19 @@ static void release(hetra_queue *queue) {
   if (!last) return;
   free_chunks(queue->head);
   free_chunks(queue->spares);
+  free_chunks(queue->inherited);
   hetra_failure_release(atomic_load(&queue->failure));
   hetra_heap_free(queue);
 }
 
-hetra_status hetra_queue_create(int32_t device, hetra_queue **queue) {
+hetra_status hetra_queue_create(int32_t device, bool urgent, hetra_queue **queue) {
   hetra_queue *created = HETRA_NEW(hetra_queue);
   if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
   atomic_init(&created->references, 1);
+  created->owners = 1;
   created->device = device;
-  hetra_lock_acquire(&list_lock);
+  created->urgent = urgent;
+  lock_list();
   created->older = newest;
   created->number = ++queues_made;
   newest = created;
@@ -89,12 +140,26 @@ hetra_status hetra_queue_create(int32_t device, hetra_queue **queue) {
   return HETRA_OK;
 }
 
+bool hetra_queue_share(int32_t device, const void *address) {
+  lock_list();
+  hetra_queue *queue = newest;
+  while (queue && queue != address) queue = queue->older;
+  bool live = queue && queue->owners > 0 && queue->device == device;
+  if (live) queue->owners++;
+  hetra_lock_release(&list_lock);
+  return live;
+}
+
 static bool is_idle(hetra_queue *queue) {
   uint64_t submitted = atomic_load(&queue->submitted);
   return atomic_load(&queue->completed) >= submitted;
 }
 
 void hetra_queue_destroy(hetra_queue *queue) {
+  lock_list();
+  bool last = --queue->owners == 0;
+  hetra_lock_release(&list_lock);
+  if (!last) return;
   atomic_store(&queue->closed, true);
   hetra_bell_ring(&queue->work);
   // An idle worker is about to exit, and joining it leaves nothing behind for leak checkers.
@@ -104,21 +169,25 @@ void hetra_queue_destroy(hetra_queue *queue) {
 
 // ---- The worker
 
-static void run(hetra_queue *queue, record *task) {
+// False in a child that the task forked, where the rest is not this thread's to do.
+static bool run(hetra_queue *queue, record *task) {
   // Relaxed: only this thread changes it.
   hetra_status status =
       hetra_failure_raise(atomic_load_explicit(&queue->failure, memory_order_relaxed));
   if (status == HETRA_OK && task->task.run) {
-    status = hetra_call_user(task->task.run, task->argument);
+    status = task->only_waits ? hetra_call_user(task->task.run, task->argument)
+                              : hetra_activity_run(queue->device, task->task.run, task->argument);
+    if (HETRA_UNLIKELY(!served)) return false;
     if (status != HETRA_OK) atomic_store(&queue->failure, hetra_failure_capture(status));
   }
   if (task->task.finish) task->task.finish(task->argument, status);
+  return served;
 }
 
 static void recycle_head(hetra_queue *queue) {
   chunk *used = queue->head;
-  queue->head = used->next;
   hetra_lock_acquire(&queue->lock);
+  queue->head = used->next;
   used->next = queue->spares;
   queue->spares = used;
   hetra_lock_release(&queue->lock);
@@ -139,6 +208,7 @@ static void *work(void *argument) {
   worker_state state = {queue, 0};
   const hetra_node *node = hetra_cpu_device_node(queue->device);
   if (node) hetra_thread_prefer_node(node);
+  if (queue->urgent) hetra_thread_hasten();
   hetra_worker_begin();
   for (size_t offset = 0;;) {
     hetra_wait(&queue->work, has_news, &state, hetra_local_spin(), HETRA_FOREVER);
@@ -151,7 +221,7 @@ static void *work(void *argument) {
       }
       record *task = (record *)(queue->head->bytes + offset);
       offset += task->size;
-      run(queue, task);
+      if (!run(queue, task)) return NULL;
       atomic_store(&queue->completed, ++state.done);
       hetra_bell_ring(&queue->progress);
     }
@@ -180,7 +250,8 @@ static hetra_status add_chunk(hetra_queue *queue) {
   return HETRA_OK;
 }
 
-static hetra_status append(hetra_queue *queue, hetra_task task, const void *argument, size_t size) {
+static hetra_status append(hetra_queue *queue, hetra_task task, bool only_waits,
+                           const void *argument, size_t size) {
   if (HETRA_UNLIKELY(!queue->has_worker)) {
     HETRA_TRY(hetra_thread_start("hetra-stream", work, queue, &queue->worker));
     hetra_reference_add(&queue->references);
@@ -194,15 +265,18 @@ static hetra_status append(hetra_queue *queue, hetra_task task, const void *argu
   record *slot = (record *)(queue->tail->bytes + queue->tail_used);
   slot->task = task;
   slot->size = record_size;
+  slot->only_waits = only_waits;
   if (size) memcpy(slot->argument, argument, size);
   queue->tail_used += record_size;
-  atomic_fetch_add(&queue->submitted, 1);
+  uint64_t number = atomic_fetch_add(&queue->submitted, 1) + 1;
+  if (task.run) queue->last_to_run = number;
   return HETRA_OK;
 }
 
-hetra_status hetra_queue_submit(hetra_queue *queue, hetra_task task, void *argument, size_t size) {
+static hetra_status submit(hetra_queue *queue, hetra_task task, bool only_waits, void *argument,
+                           size_t size) {
   hetra_lock_acquire(&queue->lock);
-  hetra_status status = append(queue, task, argument, size);
+  hetra_status status = append(queue, task, only_waits, argument, size);
   hetra_lock_release(&queue->lock);
   if (status == HETRA_OK) {
     hetra_bell_ring(&queue->work);
@@ -210,6 +284,15 @@ hetra_status hetra_queue_submit(hetra_queue *queue, hetra_task task, void *argum
     task.finish(argument, status);
   }
   return status;
+}
+
+hetra_status hetra_queue_submit(hetra_queue *queue, hetra_task task, void *argument, size_t size) {
+  return submit(queue, task, false, argument, size);
+}
+
+hetra_status hetra_queue_submit_wait(hetra_queue *queue, hetra_task task, void *argument,
+                                     size_t size) {
+  return submit(queue, task, true, argument, size);
 }
 
 // ---- Waiting
@@ -265,7 +348,7 @@ hetra_status hetra_queue_reset(hetra_queue *queue) {
 
 // The device's newest queue that is numbered below `limit`, with a reference; or NULL.
 static hetra_queue *next_below(int32_t device, uint64_t limit) {
-  hetra_lock_acquire(&list_lock);
+  lock_list();
   hetra_queue *queue = newest;
   while (queue && (queue->number >= limit || queue->device != device)) queue = queue->older;
   if (queue) hetra_reference_add(&queue->references);
@@ -278,6 +361,8 @@ hetra_status hetra_queue_synchronize_all(int32_t device) {
   hetra_queue *queue;
   for (uint64_t limit = UINT64_MAX; (queue = next_below(device, limit)); release(queue)) {
     limit = queue->number;
+    // One that this process has never used has no failure of this process's to report.
+    if (!atomic_load(&queue->submitted)) continue;
     // The last failure, since that is the one whose message stands.
     hetra_status status = hetra_queue_synchronize(queue);
     if (status != HETRA_OK) result = status;

@@ -1,4 +1,6 @@
 // An asynchronous stream: an unbounded queue of tasks, and a worker that starts with the first.
+//
+// A forked child finds each queue empty, and failed if it had work left, which stays the parent's.
 #ifndef HETRA_CPU_QUEUE_H
 #define HETRA_CPU_QUEUE_H
 
@@ -7,7 +9,13 @@
 
 typedef struct hetra_queue hetra_queue;
 
-HETRA_MUST_CHECK hetra_status hetra_queue_create(int32_t device, hetra_queue **queue);
+// For a queue that runs no device's work, and that no one can reach through a device.
+#define HETRA_NO_DEVICE (-1)
+
+HETRA_MUST_CHECK hetra_status hetra_queue_create(int32_t device, bool urgent, hetra_queue **queue);
+
+// Adds an owner, who must destroy it too. False if `address` is not a live queue of the device.
+bool hetra_queue_share(int32_t device, const void *address);
 
 // Does not wait for queued tasks, which still run.
 void hetra_queue_destroy(hetra_queue *queue);
@@ -15,6 +23,9 @@ void hetra_queue_destroy(hetra_queue *queue);
 // As the back-end table describes them, except that a task's `run` may be NULL.
 HETRA_MUST_CHECK hetra_status hetra_queue_submit(hetra_queue *queue, hetra_task task,
                                                  void *argument, size_t size);
+// For a task that only waits, which is not utilisation.
+HETRA_MUST_CHECK hetra_status hetra_queue_submit_wait(hetra_queue *queue, hetra_task task,
+                                                      void *argument, size_t size);
 HETRA_MUST_CHECK hetra_status hetra_queue_query(hetra_queue *queue, bool *idle);
 HETRA_MUST_CHECK hetra_status hetra_queue_synchronize(hetra_queue *queue);
 HETRA_MUST_CHECK hetra_status hetra_queue_reset(hetra_queue *queue);

@@ -4,6 +4,7 @@
 #include "base/heap.h"
 #include "base/thread.h"
 #include "base/wait.h"
+#include "cpu/activity.h"
 #include "cpu/device.h"
 #include "cpu/queue.h"
 
@@ -40,19 +41,30 @@ hetra_status hetra_cpu_device_synchronize(int32_t device) {
   return inherited;
 }
 
-hetra_status hetra_cpu_stream_create(int32_t device, int32_t priority, void **stream) {
-  (void)priority;
+// Takes over the queue.
+static hetra_status stream_around(int32_t device, hetra_queue *queue, void **stream) {
   hetra_cpu_stream *created = HETRA_NEW(hetra_cpu_stream);
-  if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
-  created->device = device;
-  hetra_status status = hetra_queue_create(device, &created->queue);
-  if (status == HETRA_OK) {
-    *stream = created;
-  } else {
-    hetra_heap_free(created);
+  if (!created) {
+    hetra_queue_destroy(queue);
+    return HETRA_ERROR_OUT_OF_MEMORY;
   }
-  return status;
+  *created = (hetra_cpu_stream){device, queue};
+  *stream = created;
+  return HETRA_OK;
 }
+
+hetra_status hetra_cpu_stream_create(int32_t device, int32_t priority, void **stream) {
+  hetra_queue *queue;
+  HETRA_TRY(hetra_queue_create(device, priority < 0, &queue));
+  return stream_around(device, queue, stream);
+}
+
+hetra_status hetra_cpu_stream_wrap(int32_t device, void *native, void **stream) {
+  if (hetra_queue_share(device, native)) return stream_around(device, native, stream);
+  return HETRA_INVALID("%p is not the native handle of a live stream on cpu:%d", native, device);
+}
+
+void *hetra_cpu_stream_native(void *handle) { return ((hetra_cpu_stream *)handle)->queue; }
 
 void hetra_cpu_stream_destroy(void *handle) {
   hetra_queue_destroy(((hetra_cpu_stream *)handle)->queue);
@@ -63,7 +75,7 @@ hetra_status hetra_cpu_stream_submit(void *handle, hetra_task task, void *argume
   hetra_cpu_stream *stream = handle;
   if (stream->queue) return hetra_queue_submit(stream->queue, task, argument, size);
   hetra_status status = settle_inline();
-  if (status == HETRA_OK) status = hetra_call_user(task.run, argument);
+  if (status == HETRA_OK) status = hetra_activity_run(stream->device, task.run, argument);
   if (task.finish) task.finish(argument, status);
   return status;
 }
@@ -106,6 +118,41 @@ hetra_status hetra_cpu_stream_mark(hetra_cpu_stream *stream, hetra_marker **mark
                             sizeof(hetra_marker *));
 }
 
+typedef struct shared_version {
+  hetra_shared_event *event;
+  uint64_t version;
+  hetra_marker *after;  // may be NULL
+} shared_version;
+
+static void finish_shared(void *argument, hetra_status outcome) {
+  shared_version *job = argument;
+  if (job->after && outcome == HETRA_OK) outcome = hetra_marker_wait(job->after, 0);
+  hetra_shared_event_finish(job->event, job->version, outcome);
+  hetra_marker_release(job->after);
+  hetra_shared_event_release(job->event);
+}
+
+hetra_status hetra_cpu_stream_mark_shared(hetra_cpu_stream *stream, hetra_shared_event *event) {
+  shared_version job = {event, 0, stream->queue ? NULL : inline_stream.awaited};
+  HETRA_TRY(hetra_shared_event_begin(event, &job.version));
+  hetra_shared_event_retain(event);
+  hetra_marker_retain(job.after);
+  hetra_task task = {.finish = finish_shared};
+  if (stream->queue) return hetra_queue_submit(stream->queue, task, &job, sizeof job);
+  bool ready = true;  // a failure is only reported once it is
+  if (job.after) hetra_ignore(hetra_marker_query(job.after, &ready));
+  // Another process cannot see what this thread is waiting for, so a worker has to pass it on.
+  hetra_queue *relay = NULL;
+  hetra_status status = ready ? HETRA_OK : hetra_queue_create(HETRA_NO_DEVICE, false, &relay);
+  if (!relay) {
+    finish_shared(&job, status);
+    return status;
+  }
+  status = hetra_queue_submit(relay, task, &job, sizeof job);
+  hetra_queue_destroy(relay);
+  return status;
+}
+
 static hetra_status await_marker(void *argument) {
   return hetra_marker_wait(*(hetra_marker **)argument, hetra_local_spin());
 }
@@ -120,8 +167,8 @@ hetra_status hetra_cpu_stream_wait(hetra_cpu_stream *stream, hetra_marker *marke
   if (hetra_marker_query(marker, &done) == HETRA_OK && done) return HETRA_OK;
   if (stream->queue) {
     hetra_marker_retain(marker);
-    return hetra_queue_submit(stream->queue, (hetra_task){await_marker, release_marker}, &marker,
-                              sizeof(hetra_marker *));
+    return hetra_queue_submit_wait(stream->queue, (hetra_task){await_marker, release_marker},
+                                   &marker, sizeof(hetra_marker *));
   }
   hetra_marker *both = inline_stream.awaited
                            ? hetra_marker_join(inline_stream.awaited, marker, NULL)

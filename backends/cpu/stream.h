@@ -19,10 +19,16 @@ hetra_status hetra_cpu_stream_submit(void *handle, hetra_task task, void *argume
 hetra_status hetra_cpu_stream_query(void *handle, bool *idle);
 hetra_status hetra_cpu_stream_synchronize(void *handle);
 hetra_status hetra_cpu_stream_reset(void *handle);
+hetra_status hetra_cpu_stream_wrap(int32_t device, void *native, void **stream);
+void *hetra_cpu_stream_native(void *handle);
 
 // Replaces *marker, which may be NULL, with one that finishes with the work queued so far.
 HETRA_MUST_CHECK hetra_status hetra_cpu_stream_mark(hetra_cpu_stream *stream,
                                                     hetra_marker **marker);
+
+// Begins a version of the event that finishes with the work queued so far.
+HETRA_MUST_CHECK hetra_status hetra_cpu_stream_mark_shared(hetra_cpu_stream *stream,
+                                                           hetra_shared_event *event);
 
 // Later work waits for the marker.
 HETRA_MUST_CHECK hetra_status hetra_cpu_stream_wait(hetra_cpu_stream *stream, hetra_marker *marker);

@@ -21,6 +21,7 @@ enum {
   HETRA_BACKEND_SYNCHRONOUS = 1 << 0,      // the default stream finishes work before returning
   HETRA_BACKEND_SET_DEVICE = 1 << 1,       // devices other than the first can be made current
   HETRA_BACKEND_HOST_ACCESSIBLE = 1 << 2,  // a buffer's handle is an address that the host can use
+  HETRA_BACKEND_SURVIVES_FORK = 1 << 3,    // once started, a forked child may still call it
 };
 
 typedef enum hetra_copy_kind {
@@ -84,7 +85,7 @@ typedef struct hetra_backend {
   void *(*stream_native)(void *stream);
 
   // ---- Events, with the meaning that hetra/event.h gives them. NULL in all: there are none.
-  // An event is recorded before anything else is asked of it.
+  // An event is recorded before anything else is asked of it, unless it is an interprocess one.
   hetra_status (*event_create)(int32_t device, uint32_t flags, void **event);
   void (*event_destroy)(void *event);
   hetra_status (*event_record)(void *event, void *stream);

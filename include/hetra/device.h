@@ -76,6 +76,11 @@ typedef struct hetra_device_properties {
 HETRA_CALL hetra_status hetra_device_get_properties(hetra_device device,
                                                     hetra_device_properties *properties);
 
+// The percentage of the last sample period in which some of the device's work ran; 0 if it has not
+// been started. The CPU's period is 100 ms, and it times work only once it has been asked, so the
+// first call blocks for one period.
+HETRA_CALL hetra_status hetra_device_utilization(hetra_device device, int32_t *percent);
+
 // Whether the device has been put to real use: a stream, an event record or memory.
 HETRA_API bool hetra_device_is_started(hetra_device device);
 

@@ -25,11 +25,32 @@ HETRA_CALL hetra_status hetra_stream_create(hetra_device device, int32_t priorit
 // Borrowed; it lasts as long as the process.
 HETRA_CALL hetra_status hetra_default_stream(hetra_device device, hetra_stream **stream);
 
+#define HETRA_STREAM_POOL_SIZE 32
+
+// The next in turn of the device's streams for that priority, which the whole process shares.
+// Borrowed; it lasts as long as the process.
+HETRA_CALL hetra_status hetra_pool_stream(hetra_device device, int32_t priority,
+                                          hetra_stream **stream);
+
+// A stream around the driver's own handle, which must outlive it and its work. The caller owns one
+// reference. The default stream's handle gives the default stream.
+HETRA_CALL hetra_status hetra_stream_wrap(hetra_device device, void *native, hetra_stream **stream);
+
+// The driver's own handle, valid while the stream is.
+HETRA_CALL hetra_status hetra_stream_native(hetra_stream *stream, void **native);
+
 // Releasing the last reference does not wait, and queued work still runs. Both accept NULL.
 HETRA_API hetra_stream *hetra_stream_retain(hetra_stream *stream);
 HETRA_API void hetra_stream_release(hetra_stream *stream);
 
 HETRA_API hetra_device hetra_stream_device(const hetra_stream *stream);
+
+// Priorities run from `most_urgent` up to `least_urgent`, which is 0. Does not start the device.
+HETRA_CALL hetra_status hetra_stream_priority_range(hetra_device device, int32_t *least_urgent,
+                                                    int32_t *most_urgent);
+
+// As clamped; 0 for a default or wrapped stream.
+HETRA_CALL hetra_status hetra_stream_priority(hetra_stream *stream, int32_t *priority);
 
 // Each thread has a current stream for each device, at first the default one. The result is
 // borrowed until the thread sets another.

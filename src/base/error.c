@@ -107,12 +107,16 @@ struct hetra_failure {
 };
 
 hetra_failure *hetra_failure_capture(hetra_status status) {
+  return hetra_failure_create(status, hetra_error_message());
+}
+
+hetra_failure *hetra_failure_create(hetra_status status, const char *text) {
   static hetra_failure lost = {1, HETRA_ERROR_OUT_OF_MEMORY,
                                "queued work failed, and there was no memory to keep the reason"};
-  size_t size = strlen(hetra_error_message()) + 1;
+  size_t size = strlen(text) + 1;
   hetra_failure *failure = malloc(sizeof *failure + size);
   if (!failure) return hetra_failure_retain(&lost);
-  *failure = (hetra_failure){1, status, memcpy(failure + 1, hetra_error_message(), size)};
+  *failure = (hetra_failure){1, status, memcpy(failure + 1, text, size)};
   return failure;
 }
 

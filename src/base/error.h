@@ -24,6 +24,9 @@ typedef struct hetra_failure hetra_failure;
 // Takes this thread's message. Never NULL: short of memory, it says that instead.
 hetra_failure *hetra_failure_capture(hetra_status status);
 
+// The same from a text, leaving this thread's message alone.
+hetra_failure *hetra_failure_create(hetra_status status, const char *text);
+
 // Makes it this thread's message and returns its status. NULL gives HETRA_OK.
 HETRA_MUST_CHECK hetra_status hetra_failure_raise(const hetra_failure *failure);
 

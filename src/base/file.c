@@ -1,5 +1,6 @@
 #include "base/file.h"
 
+#include <errno.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -7,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/config.h"
+#include "base/fork.h"
 
 bool hetra_file_read(char *text, size_t capacity, const char *path, ...) {
   char name[PATH_MAX];
@@ -47,7 +49,48 @@ int64_t hetra_text_field(const char *text, const char *key) {
   return -1;
 }
 
+// The kernel's usual ceiling. Only the pages of the set that are touched take memory.
+#define MAX_DESCRIPTORS (1 << 20)
+
+static hetra_lock private_lock;
+static uint8_t private_set[MAX_DESCRIPTORS / 8];
+static int private_limit;  // above all of its members
+
+static bool remove_private(int descriptor) {
+  if (descriptor >= private_limit || !(private_set[descriptor / 8] >> descriptor % 8 & 1)) {
+    return false;
+  }
+  private_set[descriptor / 8] ^= (uint8_t)(1 << descriptor % 8);
+  return true;
+}
+
+static void close_private(void) {
+  for (int descriptor = 0; descriptor < private_limit; descriptor++) {
+    if (remove_private(descriptor)) close(descriptor);
+  }
+}
+
+void hetra_private_descriptor_begin(void) {
+  static hetra_fork_hook hook = {HETRA_FORK_BASE, &private_lock, .in_child = close_private};
+  hetra_fork_register(&hook);
+  hetra_lock_acquire(&private_lock);
+}
+
+int hetra_private_descriptor_end(int descriptor) {
+  int error = errno;
+  if (descriptor >= 0 && descriptor < MAX_DESCRIPTORS) {
+    private_set[descriptor / 8] |= (uint8_t)(1 << descriptor % 8);
+    if (descriptor >= private_limit) private_limit = descriptor + 1;
+  }
+  hetra_lock_release(&private_lock);
+  errno = error;
+  return descriptor;
+}
+
 void hetra_close(int *descriptor) {
-  if (*descriptor >= 0) close(*descriptor);
-  *descriptor = -1;
+  if (*descriptor < 0) return;
+  hetra_private_descriptor_begin();
+  remove_private(*descriptor);
+  close(*descriptor);
+  *descriptor = hetra_private_descriptor_end(-1);
 }

@@ -1,4 +1,4 @@
-// The small text files in /proc and /sys.
+// The small text files in /proc and /sys, and descriptors.
 #ifndef HETRA_BASE_FILE_H
 #define HETRA_BASE_FILE_H
 
@@ -15,5 +15,11 @@ int64_t hetra_text_field(const char *text, const char *key);
 
 // Closes a descriptor and sets it to -1, unless it is that already.
 void hetra_close(int *descriptor);
+
+// Peers learn of this process's end when its sockets and pipes close, so a forked child must not
+// keep them open. A descriptor opened between these two calls, which hold forks off, is closed in
+// every child until hetra_close. The second returns its argument, which may be -1, and keeps errno.
+void hetra_private_descriptor_begin(void);
+int hetra_private_descriptor_end(int descriptor);
 
 #endif

@@ -22,10 +22,11 @@ uint64_t hetra_process_token(void);
 uint64_t hetra_host_token(void);
 
 // Lets another process see this one end, reaped or not. `watched` is the descriptor to hand over: a
-// pidfd, or where those are unavailable a pipe whose other end is `held`.
+// pidfd, or where those are unavailable a pipe whose other end is `held`, which no child inherits.
 typedef struct hetra_lifeline {
   int watched;
   int held;
+  uint32_t generation;
 } hetra_lifeline;
 
 HETRA_MUST_CHECK hetra_status hetra_lifeline_open(hetra_lifeline *lifeline);

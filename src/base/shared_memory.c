@@ -1,13 +1,16 @@
 #include "base/shared_memory.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/file.h"
+#include "base/fork.h"
 #include "base/heap.h"
-#include "base/thread.h"
 
 #define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
 
@@ -22,6 +25,13 @@ typedef struct mapping {
 
 static hetra_lock lock;
 static mapping *mappings;
+
+// A child inherits the mappings along with this list of them.
+static void lock_mappings(void) {
+  static hetra_fork_hook hook = {HETRA_FORK_BASE, &lock};
+  hetra_fork_register(&hook);
+  hetra_lock_acquire(&lock);
+}
 
 hetra_status hetra_shared_memory_create(const char *name, int64_t size, int *descriptor) {
   int file = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
@@ -66,7 +76,7 @@ hetra_status hetra_shared_memory_map(int descriptor, int64_t size, void **memory
     return HETRA_FAIL(HETRA_ERROR_INCOMPATIBLE,
                       "a peer's shared memory is not sealed at %" PRId64 " bytes", size);
   }
-  hetra_lock_acquire(&lock);
+  lock_mappings();
   hetra_status status = find_or_map(descriptor, &file, memory);
   hetra_lock_release(&lock);
   return status;
@@ -74,7 +84,7 @@ hetra_status hetra_shared_memory_map(int descriptor, int64_t size, void **memory
 
 void hetra_shared_memory_unmap(void *memory) {
   if (!memory) return;
-  hetra_lock_acquire(&lock);
+  lock_mappings();
   mapping **link = &mappings;
   while ((*link)->memory != memory) link = &(*link)->next;
   mapping *entry = *link;
@@ -84,4 +94,50 @@ void hetra_shared_memory_unmap(void *memory) {
     hetra_heap_free(entry);
   }
   hetra_lock_release(&lock);
+}
+
+hetra_shared_memory_address hetra_shared_memory_address_of(int descriptor) {
+  struct stat file = {0};
+  fstat(descriptor, &file);
+  return (hetra_shared_memory_address){getpid(), descriptor, file.st_dev, file.st_ino};
+}
+
+hetra_status hetra_shared_memory_open(const hetra_shared_memory_address *address, int *descriptor) {
+  char path[64];
+  snprintf(path, sizeof path, "/proc/%d/fd/%d", address->process, address->descriptor);
+  *descriptor = -1;
+  // The number may stand for any file by now, so it is pinned and looked at before it is opened.
+  int pinned = open(path, O_PATH | O_CLOEXEC);
+  if (pinned < 0) {
+    if (errno == ENOENT || errno == ESRCH) return HETRA_OK;
+    return HETRA_FAIL_ERRNO("cannot reach the shared memory of process %d", address->process);
+  }
+  hetra_status status = HETRA_OK;
+  struct stat file;
+  if (fstat(pinned, &file) == 0 && file.st_dev == address->device &&
+      file.st_ino == address->inode) {
+    snprintf(path, sizeof path, "/proc/self/fd/%d", pinned);
+    *descriptor = open(path, O_RDWR | O_CLOEXEC);
+    if (*descriptor < 0) {
+      status = HETRA_FAIL_ERRNO("cannot open the shared memory of process %d", address->process);
+    }
+  }
+  hetra_close(&pinned);
+  return status;
+}
+
+// A record lock on one byte, which need not exist.
+static struct flock lock_on(uint32_t seat) {
+  return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = seat, .l_len = 1};
+}
+
+hetra_status hetra_shared_memory_take_seat(int descriptor, uint32_t seat) {
+  struct flock byte = lock_on(seat);
+  return fcntl(descriptor, F_SETLK, &byte) == 0 ? HETRA_OK
+                                                : HETRA_FAIL_ERRNO("cannot lock shared memory");
+}
+
+bool hetra_shared_memory_seat_is_taken(int descriptor, uint32_t seat) {
+  struct flock byte = lock_on(seat);
+  return fcntl(descriptor, F_GETLK, &byte) != 0 || byte.l_type != F_UNLCK;
 }

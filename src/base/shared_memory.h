@@ -15,4 +15,22 @@ HETRA_MUST_CHECK hetra_status hetra_shared_memory_map(int descriptor, int64_t si
 // Accepts NULL.
 void hetra_shared_memory_unmap(void *memory);
 
+// Where another process of this user, in the same PID namespace, can get a descriptor of its own
+// for as long as this one stays open.
+typedef struct hetra_shared_memory_address {
+  int32_t process, descriptor;
+  uint64_t device, inode;
+} hetra_shared_memory_address;
+
+hetra_shared_memory_address hetra_shared_memory_address_of(int descriptor);
+
+// Gives -1, with HETRA_OK, if the memory is not there.
+HETRA_MUST_CHECK hetra_status hetra_shared_memory_open(const hetra_shared_memory_address *address,
+                                                       int *descriptor);
+
+// A seat is a number by which other processes can tell that this one is still there. It is given up
+// when the process ends or closes any descriptor of the memory, and no child inherits it.
+HETRA_MUST_CHECK hetra_status hetra_shared_memory_take_seat(int descriptor, uint32_t seat);
+bool hetra_shared_memory_seat_is_taken(int descriptor, uint32_t seat);  // by another process
+
 #endif

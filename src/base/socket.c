@@ -25,6 +25,11 @@ static socklen_t address_of(const char *name, struct sockaddr_un *address) {
   return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address->sun_path + 1));
 }
 
+static int open_socket(void) {
+  hetra_private_descriptor_begin();
+  return hetra_private_descriptor_end(socket(AF_UNIX, SOCK_SEQPACKET | SOCKET_FLAGS, 0));
+}
+
 static struct ucred peer_of(int connection) {
   struct ucred peer;
   socklen_t size = sizeof peer;
@@ -37,7 +42,7 @@ int32_t hetra_socket_peer(int connection) { return peer_of(connection).pid; }
 hetra_status hetra_socket_listen(const char *name, int *listener) {
   struct sockaddr_un address;
   socklen_t length = address_of(name, &address);
-  *listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCKET_FLAGS, 0);
+  *listener = open_socket();
   if (*listener >= 0 && bind(*listener, (struct sockaddr *)&address, length) == 0 &&
       listen(*listener, SOMAXCONN) == 0) {
     return HETRA_OK;
@@ -52,7 +57,7 @@ hetra_status hetra_socket_connect(const char *name, int *connection) {
   struct sockaddr_un address;
   socklen_t length = address_of(name, &address);
   hetra_status status = HETRA_OK;
-  *connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCKET_FLAGS, 0);
+  *connection = open_socket();
   if (*connection >= 0 && connect(*connection, (struct sockaddr *)&address, length) == 0) {
     uid_t owner = peer_of(*connection).uid;
     if (owner == geteuid()) return HETRA_OK;
@@ -65,7 +70,8 @@ hetra_status hetra_socket_connect(const char *name, int *connection) {
 }
 
 hetra_status hetra_socket_accept(int listener, int *connection) {
-  *connection = accept4(listener, NULL, NULL, SOCKET_FLAGS);
+  hetra_private_descriptor_begin();
+  *connection = hetra_private_descriptor_end(accept4(listener, NULL, NULL, SOCKET_FLAGS));
   if (*connection < 0) {
     bool transient = errno == EAGAIN || errno == ECONNABORTED || errno == EINTR;
     return transient ? HETRA_OK : HETRA_FAIL_ERRNO("cannot accept a rank's connection");

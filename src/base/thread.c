@@ -1,6 +1,7 @@
 #include "base/thread.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <signal.h>
 
 #include "base/error.h"
@@ -41,6 +42,32 @@ hetra_status hetra_thread_start(const char *name, void *(*function)(void *), voi
 void hetra_thread_join(hetra_thread thread) { pthread_join(thread.handle, NULL); }
 void hetra_thread_detach(hetra_thread thread) { pthread_detach(thread.handle); }
 
+#define SHORTEST_SLICE (100 * HETRA_MICROSECOND)
+#define NICE_STEP 5
+#define RESET_ON_FORK 1
+
+void hetra_thread_hasten(void) {
+  static atomic_flag warned = ATOMIC_FLAG_INIT;
+  // The kernel's sched_attr, whose header clashes with the C library's.
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime, deadline, period;
+  } settings = {0};
+  if (syscall(SYS_sched_getattr, 0, &settings, sizeof settings, 0) == 0) {
+    if (settings.policy != SCHED_OTHER && settings.policy != SCHED_BATCH) return;
+    settings.flags = RESET_ON_FORK;
+    settings.runtime = SHORTEST_SLICE;
+    for (int32_t usual = settings.nice, step = NICE_STEP; step >= 0; step--) {
+      settings.nice = usual - step;
+      if (syscall(SYS_sched_setattr, 0, &settings, 0) == 0) return;
+    }
+  }
+  hetra_warn_once(&warned, "cannot raise a stream's priority (%m); it runs as any other");
+}
+
 static pthread_key_t exit_key;
 static bool have_exit_key;
 static HETRA_THREAD_LOCAL hetra_thread_exit *exits;
@@ -57,11 +84,12 @@ static void run_exits(void *unused) {
 
 static void create_exit_key(void) { have_exit_key = pthread_key_create(&exit_key, run_exits) == 0; }
 
-void hetra_thread_on_exit(hetra_thread_exit *node, void (*function)(void)) {
+bool hetra_thread_on_exit(hetra_thread_exit *node, void (*function)(void)) {
   static hetra_once once = HETRA_ONCE_INIT;
-  if (node->function) return;
+  if (node->function) return true;
+  hetra_run_once(&once, create_exit_key);
+  if (!have_exit_key || pthread_setspecific(exit_key, node) != 0) return false;
   *node = (hetra_thread_exit){function, exits};
   exits = node;
-  hetra_run_once(&once, create_exit_key);
-  if (have_exit_key) pthread_setspecific(exit_key, node);
+  return true;
 }

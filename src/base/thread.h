@@ -43,13 +43,18 @@ HETRA_MUST_CHECK hetra_status hetra_thread_start(const char *name, void *(*funct
 void hetra_thread_join(hetra_thread thread);
 void hetra_thread_detach(hetra_thread thread);
 
+// Asks the scheduler to favour the calling thread, but not the threads that it starts: by a short
+// time slice, which needs no privilege, and by a lower nice value if that is permitted.
+void hetra_thread_hasten(void);
+
 // Lives in thread-local storage beside the state that it cleans up.
 typedef struct hetra_thread_exit {
   void (*function)(void);
   struct hetra_thread_exit *next;
 } hetra_thread_exit;
 
-// Runs `function` when this thread ends, unless it ends the process. May be repeated.
-void hetra_thread_on_exit(hetra_thread_exit *node, void (*function)(void));
+// Runs `function` when this thread ends, unless it ends the process. May be repeated. False if
+// the system has no room for that.
+bool hetra_thread_on_exit(hetra_thread_exit *node, void (*function)(void));
 
 #endif

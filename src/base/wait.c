@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <sched.h>
 
+#include "base/fork.h"
 #include "base/futex.h"
 #include "base/machine.h"
 
@@ -21,7 +22,14 @@ static void count_worker(int32_t change) {
   if (is_worker) atomic_fetch_add_explicit(&busy_workers, change, memory_order_relaxed);
 }
 
+static void forget_workers(void) {
+  is_worker = false;
+  atomic_store_explicit(&busy_workers, 0, memory_order_relaxed);
+}
+
 void hetra_worker_begin(void) {
+  static hetra_fork_hook hook = {HETRA_FORK_BASE, .in_child = forget_workers};
+  hetra_fork_register(&hook);
   is_worker = true;
   count_worker(1);
 }

@@ -62,6 +62,7 @@ hetra_status hetra_channel_open(hetra_channel *channel, hetra_seat seat,
                                 uint64_t members) {
   *channel = (hetra_channel){.rank = seat.rank,
                              .size = seat.size,
+                             .generation = hetra_fork_generation(),
                              .step = HETRA_FIRST_STEP - 1,
                              .options = *options,
                              .own_lifeline = {-1, -1},

@@ -13,6 +13,7 @@
 #define HETRA_COMM_CHANNEL_H
 
 #include "base/error.h"
+#include "base/fork.h"
 #include "base/process.h"
 #include "base/wait.h"
 #include "comm/description.h"
@@ -58,8 +59,9 @@ typedef struct hetra_channel_options {
 
 typedef struct hetra_channel {
   int32_t rank, size;
-  uint32_t step;    // the last that this rank posted
-  int32_t arrived;  // the ranks below this one have posted it too
+  uint32_t generation;  // of the process that is the rank
+  uint32_t step;        // the last that this rank posted
+  int32_t arrived;      // the ranks below this one have posted it too
   // The call in progress, numbered from 1, and whether the others have yet to be compared with it.
   uint64_t sequence;
   const hetra_description *call;

@@ -133,6 +133,7 @@ hetra_status hetra_group_create_subgroup(hetra_group *parent, const int32_t *mem
   HETRA_REQUIRE(group);
   HETRA_TRY(check_size(size));
   const hetra_channel *outer = &parent->channel;
+  if (hetra_channel_is_inherited(outer)) return hetra_group_status(parent);
   hetra_seat seat = {.rank = -1, .size = size};
   uint64_t mask = 0;
   for (int32_t i = 0; i < size; i++) {

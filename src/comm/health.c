@@ -12,6 +12,7 @@ hetra_status hetra_channel_failure(const hetra_channel *channel) {
 }
 
 hetra_status hetra_channel_fail(hetra_channel *channel, hetra_status status) {
+  if (hetra_channel_is_inherited(channel)) return status;
   // A rank writes its own record whole before it claims the group's, so dying in between is
   // harmless.
   if (!atomic_flag_test_and_set(&channel->reporting)) {
@@ -28,6 +29,7 @@ hetra_status hetra_channel_fail(hetra_channel *channel, hetra_status status) {
 }
 
 void hetra_channel_leave(hetra_channel *channel) {
+  if (hetra_channel_is_inherited(channel)) return;
   atomic_fetch_or(&channel->commons->left, UINT64_C(1) << channel->rank);
   hetra_bell_ring(&channel->commons->bell);
 }
@@ -51,6 +53,12 @@ hetra_status hetra_channel_check_members(const hetra_channel *channel, uint64_t 
 }
 
 hetra_status hetra_channel_status(hetra_channel *channel) {
+  if (hetra_channel_is_inherited(channel)) {
+    return HETRA_FAIL(HETRA_ERROR_INVALID_STATE,
+                      "this group was inherited through fork, and only process %d is its rank %d; "
+                      "release it and form another",
+                      channel->roster.processes[channel->rank].id, channel->rank);
+  }
   if (atomic_load(&channel->commons->left) >> channel->rank & 1) {
     return HETRA_FAIL(HETRA_ERROR_INVALID_STATE, "rank %d has closed this group", channel->rank);
   }

@@ -4,9 +4,16 @@
 
 #include "comm/channel.h"
 
-// Whether the group has failed or a rank has left. One cache line, and no system call.
+// A forked child maps the rank's memory but is not the rank, and must never write there.
+static inline bool hetra_channel_is_inherited(const hetra_channel *channel) {
+  return channel->generation != hetra_fork_generation();
+}
+
+// Whether the group has failed, has lost a rank or is inherited. One shared cache line, and no
+// system call.
 static inline bool hetra_channel_is_troubled(const hetra_channel *channel) {
-  return atomic_load(&channel->commons->reporter) || atomic_load(&channel->commons->left);
+  return atomic_load(&channel->commons->reporter) || atomic_load(&channel->commons->left) ||
+         hetra_channel_is_inherited(channel);
 }
 
 // The group's failure, if it has one.

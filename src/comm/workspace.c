@@ -3,14 +3,15 @@
 #include "base/heap.h"
 #include "base/sized.h"
 #include "comm/call.h"
+#include "comm/health.h"
 
 struct hetra_workspace {
   hetra_references references;
   int32_t rank, size;
   int64_t capacity;
 
-  hetra_lock lock;
-  hetra_group *group;  // NULL once closed
+  hetra_object_lock lock;  // a fork can find nothing half changed under it that a child would use
+  hetra_group *group;      // NULL once closed
   bool has_device;
   hetra_device device;
 };
@@ -89,16 +90,19 @@ void hetra_workspace_release(hetra_workspace *workspace) {
 
 void hetra_workspace_close(hetra_workspace *workspace) {
   if (!workspace) return;
-  hetra_lock_acquire(&workspace->lock);
+  hetra_object_lock_acquire(&workspace->lock);
   hetra_group *group = workspace->group;
   workspace->group = NULL;
-  hetra_lock_release(&workspace->lock);
+  hetra_object_lock_release(&workspace->lock);
   hetra_group_release(group);
 }
 
 static hetra_status admit(hetra_workspace *workspace, hetra_device device) {
   if (!workspace->group)
     return HETRA_FAIL(HETRA_ERROR_INVALID_STATE, "the workspace has been closed");
+  if (HETRA_UNLIKELY(hetra_channel_is_inherited(&workspace->group->channel))) {
+    return hetra_group_status(workspace->group);
+  }
   if (HETRA_UNLIKELY(!workspace->has_device)) {
     HETRA_TRY(check_device(device));
     workspace->device = device;
@@ -111,10 +115,10 @@ static hetra_status admit(hetra_workspace *workspace, hetra_device device) {
 
 hetra_status hetra_workspace_acquire(hetra_workspace *workspace, hetra_device device,
                                      hetra_group **group) {
-  hetra_lock_acquire(&workspace->lock);
+  hetra_object_lock_acquire(&workspace->lock);
   hetra_status status = admit(workspace, device);
   if (status == HETRA_OK) *group = hetra_group_retain(workspace->group);
-  hetra_lock_release(&workspace->lock);
+  hetra_object_lock_release(&workspace->lock);
   return status;
 }
 
@@ -131,9 +135,9 @@ hetra_status hetra_workspace_get_info(const hetra_workspace *workspace,
 }
 
 static bool is_open(hetra_workspace *workspace) {
-  hetra_lock_acquire(&workspace->lock);
-  bool open = workspace->group;
-  hetra_lock_release(&workspace->lock);
+  hetra_object_lock_acquire(&workspace->lock);
+  bool open = workspace->group && !hetra_channel_is_inherited(&workspace->group->channel);
+  hetra_object_lock_release(&workspace->lock);
   return open;
 }
 

@@ -11,6 +11,16 @@ hetra_status hetra_device_get_properties(hetra_device device, hetra_device_prope
                            HETRA_SIZE_THROUGH(hetra_device_properties, core_count), properties);
 }
 
+hetra_status hetra_device_utilization(hetra_device device, int32_t *percent) {
+  HETRA_REQUIRE(percent);
+  HETRA_TRY(hetra_device_check(device));
+  const hetra_backend *table = &hetra_driver_of(device)->table;
+  if (!table->device_utilization) return HETRA_UNSUPPORTED(table, "measuring utilisation");
+  if (hetra_device_is_started(device)) return table->device_utilization(device.index, percent);
+  *percent = 0;
+  return HETRA_OK;
+}
+
 bool hetra_device_is_started(hetra_device device) {
   return hetra_device_is_known(device) &&
          atomic_load(&hetra_driver_of(device)->default_streams[device.index]);

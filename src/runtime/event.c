@@ -1,29 +1,31 @@
-#include "hetra/event.h"
+#include "runtime/event.h"
 
 #include "base/heap.h"
-#include "runtime/stream.h"
 
-#define KNOWN_FLAGS (HETRA_EVENT_TIMING | HETRA_EVENT_BLOCKING)
+#define KNOWN_FLAGS                                                       \
+  (HETRA_EVENT_TIMING | HETRA_EVENT_BLOCKING | HETRA_EVENT_INTERPROCESS | \
+   HETRA_EVENT_BACKEND_DEFAULT)
 
-struct hetra_event {
-  hetra_references references;
-  uint32_t flags;
-  hetra_lock lock;  // orders records
-  // Whoever reads a version above zero also sees the three fields below, which are then fixed.
-  _Atomic uint64_t version;
-  hetra_device device;
-  const hetra_backend *table;
-  void *native;
-};
-
-hetra_status hetra_event_create(uint32_t flags, hetra_event **event) {
-  HETRA_REQUIRE(event);
+static hetra_status check_flags(uint32_t flags) {
   if (flags & ~(uint32_t)KNOWN_FLAGS) {
     return HETRA_INVALID("unknown event flags 0x%x", flags & ~(uint32_t)KNOWN_FLAGS);
   }
+  if ((flags & HETRA_EVENT_BACKEND_DEFAULT) && flags != HETRA_EVENT_BACKEND_DEFAULT) {
+    return HETRA_INVALID("HETRA_EVENT_BACKEND_DEFAULT cannot be combined with other flags");
+  }
+  if ((flags & HETRA_EVENT_INTERPROCESS) && (flags & HETRA_EVENT_TIMING)) {
+    return HETRA_INVALID("HETRA_EVENT_INTERPROCESS cannot be combined with HETRA_EVENT_TIMING");
+  }
+  return HETRA_OK;
+}
+
+hetra_status hetra_event_create(uint32_t flags, hetra_event **event) {
+  HETRA_REQUIRE(event);
+  HETRA_TRY(check_flags(flags));
   hetra_event *created = HETRA_NEW(hetra_event);
   if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
-  *created = (hetra_event){.references = 1, .flags = flags};
+  *created =
+      (hetra_event){.references = 1, .flags = flags, .lock.generation = hetra_fork_generation()};
   *event = created;
   return HETRA_OK;
 }
@@ -39,28 +41,39 @@ void hetra_event_release(hetra_event *event) {
   hetra_heap_free(event);
 }
 
-static hetra_status bind_to(hetra_event *event, const hetra_stream *stream) {
+hetra_status hetra_event_bind(hetra_event *event, hetra_device device) {
   if (event->table) {
-    if (hetra_device_equal(event->device, stream->device)) return HETRA_OK;
+    if (hetra_device_equal(event->device, device)) return HETRA_OK;
     return HETRA_INVALID("the event belongs to %s and cannot be recorded on %s",
-                         hetra_device_label(event->device).text,
-                         hetra_device_label(stream->device).text);
+                         hetra_device_label(event->device).text, hetra_device_label(device).text);
   }
-  if (!stream->table->event_create) return HETRA_UNSUPPORTED(stream->table, "events");
-  HETRA_TRY(stream->table->event_create(stream->device.index, event->flags, &event->native));
-  event->device = stream->device;
-  event->table = stream->table;
+  const hetra_backend *table = &hetra_driver_of(device)->table;
+  uint32_t flags = event->flags;
+  if (!table->event_create) return HETRA_UNSUPPORTED(table, "events");
+  if ((flags & HETRA_EVENT_INTERPROCESS) && !table->event_export) {
+    return HETRA_UNSUPPORTED(table, "interprocess events");
+  }
+  if ((flags & HETRA_EVENT_BACKEND_DEFAULT) && table->event_elapsed) flags |= HETRA_EVENT_TIMING;
+  HETRA_TRY(table->event_create(device.index, flags, &event->native));
+  event->device = device;
+  event->table = table;
   return HETRA_OK;
+}
+
+// Another process may have recorded an interprocess event, which only its back end would know.
+static bool may_have_version(const hetra_event *event) {
+  return atomic_load(&event->version) ||
+         ((event->flags & HETRA_EVENT_INTERPROCESS) && event->table);
 }
 
 hetra_status hetra_event_record(hetra_event *event, hetra_stream *stream) {
   HETRA_REQUIRE(event);
   HETRA_TRY(hetra_stream_resolve(&stream));
-  hetra_lock_acquire(&event->lock);
-  hetra_status status = bind_to(event, stream);
+  hetra_object_lock_acquire(&event->lock);
+  hetra_status status = hetra_event_bind(event, stream->device);
   if (status == HETRA_OK) status = event->table->event_record(event->native, stream->native);
   if (status == HETRA_OK) atomic_fetch_add(&event->version, 1);
-  hetra_lock_release(&event->lock);
+  hetra_object_lock_release(&event->lock);
   return status;
 }
 
@@ -71,18 +84,18 @@ uint64_t hetra_event_version(const hetra_event *event) {
 hetra_status hetra_event_query(hetra_event *event, bool *done) {
   HETRA_REQUIRE(event);
   HETRA_REQUIRE(done);
-  if (hetra_event_version(event)) return event->table->event_query(event->native, done);
+  if (may_have_version(event)) return event->table->event_query(event->native, done);
   *done = true;
   return HETRA_OK;
 }
 
 hetra_status hetra_event_synchronize(hetra_event *event) {
   HETRA_REQUIRE(event);
-  return hetra_event_version(event) ? event->table->event_synchronize(event->native) : HETRA_OK;
+  return may_have_version(event) ? event->table->event_synchronize(event->native) : HETRA_OK;
 }
 
 static hetra_status check_timed(const char *name, hetra_event *event) {
-  if (!(event->flags & HETRA_EVENT_TIMING)) {
+  if (!(event->flags & (HETRA_EVENT_TIMING | HETRA_EVENT_BACKEND_DEFAULT))) {
     return HETRA_INVALID("the %s event was created without HETRA_EVENT_TIMING", name);
   }
   if (!hetra_event_version(event)) {
@@ -112,7 +125,7 @@ hetra_status hetra_event_elapsed(hetra_event *start, hetra_event *end, double *m
 
 hetra_status hetra_stream_wait_event(hetra_stream *stream, hetra_event *event) {
   HETRA_REQUIRE(event);
-  if (!hetra_event_version(event)) return HETRA_OK;
+  if (!may_have_version(event)) return HETRA_OK;
   HETRA_TRY(hetra_stream_resolve(&stream));
   if (stream->table != event->table) {
     return HETRA_FAIL(HETRA_ERROR_UNSUPPORTED,

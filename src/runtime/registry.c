@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/heap.h"
 #include "base/sized.h"
+#include "runtime/inheritance.h"
 #include "runtime/module.h"
 #include "runtime/table.h"
 
@@ -142,6 +143,7 @@ int32_t hetra_device_count(hetra_device_type type) {
   hetra_driver *driver = hetra_driver_find(type);
   if (!driver) return 0;
   if (atomic_load(&driver->device_count) < 0) {
+    hetra_drivers_prepare_for_fork();
     hetra_lock_acquire(&driver->lock);
     if (atomic_load(&driver->device_count) < 0) {
       int64_t count = hetra_max(0, hetra_min(driver->table.device_count(), HETRA_MAX_DEVICES));

@@ -42,6 +42,16 @@ hetra_status hetra_default_stream(hetra_device device, hetra_stream **stream) {
   return HETRA_OK;
 }
 
+// `status` is that of making the native stream.
+static hetra_status hand_over(hetra_stream *created, hetra_status status, hetra_stream **stream) {
+  if (status == HETRA_OK) {
+    *stream = created;
+  } else {
+    hetra_heap_free(created);
+  }
+  return status;
+}
+
 hetra_status hetra_stream_create(hetra_device device, int32_t priority, hetra_stream **stream) {
   HETRA_REQUIRE(stream);
   hetra_stream *started;
@@ -50,14 +60,50 @@ hetra_status hetra_stream_create(hetra_device device, int32_t priority, hetra_st
   if (!table->stream_create) return HETRA_UNSUPPORTED(table, "streams beyond the default one");
   hetra_stream *created = new_stream(device);
   if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
-  priority = (int32_t)hetra_max(table->most_urgent_priority, hetra_min(priority, 0));
-  hetra_status status = table->stream_create(device.index, priority, &created->native);
-  if (status == HETRA_OK) {
-    *stream = created;
-  } else {
-    hetra_heap_free(created);
+  created->priority = hetra_clamp_priority(table, priority);
+  return hand_over(created, table->stream_create(device.index, created->priority, &created->native),
+                   stream);
+}
+
+hetra_status hetra_stream_wrap(hetra_device device, void *native, hetra_stream **stream) {
+  HETRA_REQUIRE(stream);
+  hetra_stream *started;
+  HETRA_TRY(hetra_default_stream(device, &started));
+  const hetra_backend *table = started->table;
+  if (!table->stream_wrap) return HETRA_UNSUPPORTED(table, "native stream handles");
+  if (native == table->stream_native(started->native)) {
+    *stream = started;
+    return HETRA_OK;
   }
-  return status;
+  hetra_stream *created = new_stream(device);
+  if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
+  return hand_over(created, table->stream_wrap(device.index, native, &created->native), stream);
+}
+
+hetra_status hetra_stream_native(hetra_stream *stream, void **native) {
+  HETRA_REQUIRE(native);
+  HETRA_TRY(hetra_stream_resolve(&stream));
+  const hetra_backend *table = stream->table;
+  if (!table->stream_native) return HETRA_UNSUPPORTED(table, "native stream handles");
+  *native = table->stream_native(stream->native);
+  return HETRA_OK;
+}
+
+hetra_status hetra_stream_priority_range(hetra_device device, int32_t *least_urgent,
+                                         int32_t *most_urgent) {
+  HETRA_REQUIRE(least_urgent);
+  HETRA_REQUIRE(most_urgent);
+  HETRA_TRY(hetra_device_check(device));
+  *least_urgent = 0;
+  *most_urgent = hetra_clamp_priority(&hetra_driver_of(device)->table, INT32_MIN);
+  return HETRA_OK;
+}
+
+hetra_status hetra_stream_priority(hetra_stream *stream, int32_t *priority) {
+  HETRA_REQUIRE(priority);
+  HETRA_TRY(hetra_stream_resolve(&stream));
+  *priority = stream->priority;
+  return HETRA_OK;
 }
 
 hetra_stream *hetra_stream_retain(hetra_stream *stream) {

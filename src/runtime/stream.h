@@ -10,11 +10,16 @@ struct hetra_stream {
   const hetra_backend *table;
   void *native;
   hetra_device device;
+  int32_t priority;
   bool is_default;  // never freed, so neither count is kept
   bool is_inline;   // work is finished when its submission returns
   // On the timeline: 0 until it is needed, and the ranges begun in stream order but not ended.
   _Atomic int32_t track, open_ranges;
 };
+
+static inline int32_t hetra_clamp_priority(const hetra_backend *table, int32_t priority) {
+  return (int32_t)hetra_min(0, hetra_max(table->most_urgent_priority, priority));
+}
 
 // Replaces NULL with the current stream of `device`, and refuses a stream of another device.
 HETRA_MUST_CHECK hetra_status hetra_stream_resolve_on(hetra_device device, hetra_stream **stream);
