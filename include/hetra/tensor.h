@@ -27,6 +27,15 @@ HETRA_CALL hetra_status hetra_tensor_create_pinned(hetra_device device, hetra_dt
 // shape, strides and offset that stay inside the memory.
 HETRA_CALL hetra_status hetra_tensor_from_view(const hetra_view *view, hetra_tensor **tensor);
 
+enum { HETRA_TENSOR_READ_ONLY = 1 << 0 };  // operations refuse it as an output
+
+// A tensor around the caller's memory. Once no tensor shares that memory and no queued work uses
+// it, `deleter(context)` is called, once, on any thread. It may be NULL, and is not called if this
+// fails. The tensor's view has the same elements, perhaps with another `data` and `offset`.
+HETRA_CALL hetra_status hetra_tensor_wrap(const hetra_view *view, uint32_t flags,
+                                          void (*deleter)(void *context), void *context,
+                                          hetra_tensor **tensor);
+
 // Both accept NULL.
 HETRA_API hetra_tensor *hetra_tensor_retain(hetra_tensor *tensor);
 HETRA_API void hetra_tensor_release(hetra_tensor *tensor);
@@ -37,6 +46,15 @@ HETRA_API const hetra_view *hetra_tensor_view(const hetra_tensor *tensor);
 // Says that the caller's own work on `stream` uses the view's memory, which must then outlast that
 // work. Hetra's operations do this themselves. Does nothing for the caller's own memory.
 HETRA_CALL hetra_status hetra_view_record_stream(const hetra_view *view, hetra_stream *stream);
+
+// Tensors that share memory share a version, which caches use to notice a change. It rises whenever
+// an operation that writes there is queued. The caller's own memory has none, and gives 0.
+HETRA_API uint64_t hetra_view_version(const hetra_view *view);
+
+// For a write that Hetra did not make. Does nothing for the caller's own memory.
+HETRA_API void hetra_view_bump_version(const hetra_view *view);
+
+HETRA_API bool hetra_view_is_read_only(const hetra_view *view);
 
 HETRA_END_DECLARATIONS
 

@@ -39,6 +39,31 @@ HETRA_API bool hetra_view_is_dense(const hetra_view *view);
 // Checks the view and counts its elements.
 HETRA_CALL hetra_status hetra_view_count(const hetra_view *view, int64_t *count);
 
+// The next five give another view of the same memory, and allocate nothing. `result` may be `view`.
+// A negative dimension counts from the last. An index is never clamped or counted from the end: one
+// that is out of range is refused.
+
+// Keeps the indices start, start + step, ... that come before `stop`. The step may be negative:
+// (size - 1, -1, -1) reverses the dimension.
+HETRA_CALL hetra_status hetra_view_slice(const hetra_view *view, int32_t dimension, int64_t start,
+                                         int64_t stop, int64_t step, hetra_view *result);
+
+// Keeps one index, and drops the dimension.
+HETRA_CALL hetra_status hetra_view_select(const hetra_view *view, int32_t dimension, int64_t index,
+                                          hetra_view *result);
+
+HETRA_CALL hetra_status hetra_view_transpose(const hetra_view *view, int32_t first, int32_t second,
+                                             hetra_view *result);
+
+// Dimension i of the result is dimension order[i] of the view.
+HETRA_CALL hetra_status hetra_view_permute(const hetra_view *view, const int32_t *order,
+                                           hetra_view *result);
+
+// The same elements in row-major order under another shape, in which one size may be -1 for "the
+// rest". Refused if no strides can express that, which never happens to a dense view.
+HETRA_CALL hetra_status hetra_view_reshape(const hetra_view *view, int32_t rank,
+                                           const int64_t *shape, hetra_view *result);
+
 // The first element of a view on a device that the host can address.
 static inline void *hetra_view_address(const hetra_view *view) {
   return view->data ? (char *)view->data + view->offset : NULL;

@@ -1,6 +1,7 @@
 #include "memory/storage.h"
 
 #include "base/heap.h"
+#include "memory/allocator.h"
 
 static hetra_status create(hetra_allocator *allocator, hetra_device device, int64_t size,
                            hetra_storage **storage) {
@@ -57,6 +58,29 @@ hetra_status hetra_storage_use(hetra_storage *storage, hetra_stream *stream) {
   if (stream->is_inline) return HETRA_OK;
   if (!storage->allocation.block) return hetra_uses_add(&storage->uses, stream);
   return hetra_allocation_record_stream(&storage->allocation, stream);
+}
+
+hetra_status hetra_storage_visit_streams(hetra_storage *storage,
+                                         hetra_status (*visit)(hetra_stream *, void *),
+                                         void *context) {
+  hetra_block *block = storage->allocation.block;
+  if (block) HETRA_TRY(visit(block->lane->stream, context));
+  hetra_uses *uses = block ? &block->uses : &storage->uses;
+  hetra_stream **streams = NULL;
+  int64_t count = 0, capacity = 0;
+  hetra_status status = HETRA_OK;
+  hetra_object_lock_acquire(&uses->lock);
+  for (hetra_fence *use = uses->first; use && status == HETRA_OK; use = use->next) {
+    status = hetra_heap_reserve(&streams, &capacity, count + 1, sizeof(hetra_stream *));
+    if (status == HETRA_OK) streams[count++] = hetra_stream_hold(use->stream);
+  }
+  hetra_object_lock_release(&uses->lock);
+  for (int64_t i = 0; i < count; i++) {
+    if (status == HETRA_OK) status = visit(streams[i], context);
+    hetra_stream_unhold(streams[i]);
+  }
+  hetra_heap_free(streams);
+  return status;
 }
 
 static hetra_status do_nothing(void *argument) {

@@ -41,4 +41,9 @@ void hetra_storage_release(hetra_storage *storage);
 // The memory will not be freed until `stream` has passed the point of the last release.
 HETRA_MUST_CHECK hetra_status hetra_storage_use(hetra_storage *storage, hetra_stream *stream);
 
+// Calls `visit`, which may block, for the stream that it was allocated for and those that have used
+// it, until one call fails.
+HETRA_MUST_CHECK hetra_status hetra_storage_visit_streams(
+    hetra_storage *storage, hetra_status (*visit)(hetra_stream *, void *), void *context);
+
 #endif

@@ -1,6 +1,6 @@
 #include "tensor/operands.h"
 
-#include "memory/storage.h"
+#include "tensor/tensor.h"
 
 static int64_t magnitude(int64_t value) { return value < 0 ? -value : value; }
 
@@ -96,6 +96,9 @@ hetra_status hetra_operands_add(hetra_operands *operands, const char *name, cons
   if (access == HETRA_WRITE && !operand->extent.dense && !elements_are_distinct(operand)) {
     return HETRA_INVALID("%s is written, but its strides make its elements overlap", name);
   }
+  if (view->storage && access == HETRA_WRITE && view->storage->read_only) {
+    return HETRA_INVALID("%s is written, but its tensor is read-only", name);
+  }
   for (const hetra_operand *other = first; other < operand; other++) {
     HETRA_TRY(check_pair(other, operand));
   }
@@ -119,7 +122,9 @@ hetra_status hetra_operands_use(const hetra_operands *operands, hetra_stream **s
   HETRA_TRY(hetra_stream_resolve_on(operands->list[0].view->device, stream));
   for (int32_t i = 0; i < operands->count; i++) {
     hetra_storage *storage = operands->list[i].view->storage;
-    if (storage) HETRA_TRY(hetra_storage_use(storage, *stream));
+    if (!storage) continue;
+    HETRA_TRY(hetra_storage_use(storage, *stream));
+    if (operands->list[i].access == HETRA_WRITE) hetra_storage_bump_version(storage);
   }
   return HETRA_OK;
 }

@@ -33,7 +33,8 @@ HETRA_MUST_CHECK hetra_status hetra_operands_add(hetra_operands *operands, const
 HETRA_MUST_CHECK hetra_status hetra_operands_add_alike(hetra_operands *operands, const char *name,
                                                        const hetra_view *view, hetra_access access);
 
-// Resolves the stream on the operands' device, and keeps their tensors' memory for it.
+// Resolves the stream on the operands' device, keeps their tensors' memory for it, and bumps the
+// versions of those that are written.
 HETRA_MUST_CHECK hetra_status hetra_operands_use(const hetra_operands *operands,
                                                  hetra_stream **stream);
 
