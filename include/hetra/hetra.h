@@ -6,14 +6,20 @@
 #ifndef HETRA_HETRA_H
 #define HETRA_HETRA_H
 
+#include "hetra/autocast.h"
+#include "hetra/checkpoint.h"
 #include "hetra/collectives.h"
 #include "hetra/copy.h"
 #include "hetra/device.h"
+#include "hetra/dlpack.h"
 #include "hetra/dtype.h"
 #include "hetra/event.h"
+#include "hetra/function.h"
 #include "hetra/fusion.h"
 #include "hetra/group.h"
 #include "hetra/guard.h"
+#include "hetra/identity_cache.h"
+#include "hetra/input_guard.h"
 #include "hetra/memory.h"
 #include "hetra/module.h"
 #include "hetra/norm.h"

@@ -2,7 +2,7 @@
 #ifndef HETRA_VERSION_H
 #define HETRA_VERSION_H
 
-#include "hetra/macros.h"
+#include "hetra/status.h"
 
 HETRA_BEGIN_DECLARATIONS
 
@@ -17,6 +17,13 @@ HETRA_BEGIN_DECLARATIONS
 
 // The loaded library's version, as "major.minor.patch". The string is static.
 HETRA_API const char *hetra_version(void);
+
+// Fails with HETRA_ERROR_INCOMPATIBLE unless the loaded library can serve a program written for
+// that version: it has the same major version, and at least that minor one.
+HETRA_CALL hetra_status hetra_version_check(int32_t major, int32_t minor);
+
+// The same for the headers that the caller was compiled with.
+#define HETRA_VERSION_CHECK() hetra_version_check(HETRA_VERSION_MAJOR, HETRA_VERSION_MINOR)
 
 HETRA_END_DECLARATIONS
 
