@@ -35,3 +35,9 @@ def test_the_example_builds_through_pkg_config(hetra, build, tmp_path, linking):
     subprocess.run(["cc", EXAMPLE, "-o", program, *linking, *flags, rpath], check=True)
     result = hetra("run", "-n", 2, "--", program, program=tmp_path / "bin" / "hetra")
     assert result.stdout.count(expected_line(2)) == 2, result.stderr
+
+
+def test_the_custom_operation_casts_its_weight_and_writes_every_other_column(hetra, build):
+    result = hetra(program=build / "custom-operation")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout == "10 0 30 0\n20 0 40 0\n"
