@@ -1,5 +1,6 @@
 // hetra run: the launcher's command line.
 #include <hetra/group.h>
+#include <hetra/trace.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -21,6 +22,19 @@ static const char help[] =
     "      --grace SECONDS     how long ranks get before SIGTERM, and then before SIGKILL, once\n"
     "                          one has failed or the job was told to stop (default 2)\n"
     "  -h, --help              show this text\n";
+
+// The launcher replaces the timeline's file and keeps it open, so that the ranks add to it even if
+// they never overlap. If it cannot, its one warning does for them all.
+static void share_timeline(void) {
+  const char *path = getenv("HETRA_TRACE");
+  if (!path || !hetra_trace_enabled()) {
+    unsetenv("HETRA_TRACE");
+    return;
+  }
+  char *absolute = realpath(path, NULL);  // a rank may change its directory
+  if (absolute) setenv("HETRA_TRACE", absolute, 1);
+  free(absolute);
+}
 
 int run_command(int argc, char **argv) {
   enum { NO_BIND = FIRST_LONG_OPTION, SHOW_BINDING, NO_LABELS, MASTER_PORT, GRACE };
@@ -51,5 +65,6 @@ int run_command(int argc, char **argv) {
   if (!job.ranks) usage_error("-n must say how many ranks to start");
   if (optind == argc) usage_error("no command to run");
   job.command = argv + optind;
+  share_timeline();
   return launch(&job);
 }

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/config.h"
 #include "base/fork.h"
 #include "base/json.h"
 #include "base/process.h"
@@ -120,9 +121,12 @@ static char *reserve(void) {
   if (process.era == this_era()) return out;
   process.era = this_era();
   process.id = hetra_process_id();
-  process.has_rank = false;
-  char name[64];
-  snprintf(name, sizeof name, "%s", program_invocation_short_name);
+  // A forked child has the variable too, but is not that rank.
+  const char *rank = hetra_fork_generation() == 0 ? hetra_config_text("HETRA_RANK") : NULL;
+  process.has_rank = rank;
+  char name[32];
+  snprintf(name, sizeof name, "%s%s", rank ? "rank " : "",
+           rank ? rank : program_invocation_short_name);
   return put_label(out, "process_name", process.id, name);
 }
 
@@ -137,9 +141,13 @@ void hetra_track_name(hetra_track track, const char *name) {
   hetra_trace_log_commit(put_label(reserve(), "thread_name", track, name));
 }
 
-void hetra_trace_name_rank(int32_t rank) {
+void hetra_trace_name_rank(int32_t rank, bool shares_process) {
   char name[32];
   snprintf(name, sizeof name, "rank %d", rank);
+  if (shares_process) {
+    hetra_track_name(hetra_track_current(), name);
+    return;
+  }
   char *out = reserve();
   if (!process.has_rank) out = put_label(out, "process_name", process.id, name);
   process.has_rank = true;

@@ -1,9 +1,10 @@
 // The timeline, for the library's own hooks. Each has this shape, and is one branch when it is off:
 //
-//   if (hetra_tracing()) return hetra_trace_call(&(hetra_slice){"wait", "wait for peers"}, f, x);
-//   return f(x);
+//   if (hetra_tracing()) return hetra_trace_call(&slice, work, argument);
+//   return work(argument);
 //
-// The other functions may only be called once hetra_tracing has returned true.
+// Except for hetra_trace_wait, the other functions may only be called once hetra_tracing has
+// returned true.
 #ifndef HETRA_BASE_TRACE_H
 #define HETRA_BASE_TRACE_H
 
@@ -37,8 +38,9 @@ void hetra_track_name(hetra_track track, const char *name);
 // The track of the stream whose work this thread is running, or else the thread's own.
 hetra_track hetra_track_current(void);
 
-// Names the process after its rank, unless it has one already.
-void hetra_trace_name_rank(int32_t rank);
+// Names the process after its rank, unless it has one already; or, if other ranks share the
+// process, the calling thread.
+void hetra_trace_name_rank(int32_t rank, bool shares_process);
 
 // ---- Slices
 
@@ -61,6 +63,13 @@ typedef struct hetra_slice {
 // Runs `function` as a slice of the current track, which shows the message if it fails.
 hetra_status hetra_trace_call(const hetra_slice *slice, hetra_status (*function)(void *),
                               void *argument);
+
+// The whole hook for time spent waiting.
+HETRA_INLINE hetra_status hetra_trace_wait(const char *name, hetra_status (*wait)(void *),
+                                           void *argument) {
+  if (!hetra_tracing()) return wait(argument);
+  return hetra_trace_call(&(hetra_slice){.category = "wait", .name = name}, wait, argument);
+}
 
 // Runs `function` with `track` as the current one.
 hetra_status hetra_trace_call_on(hetra_track track, hetra_status (*function)(void *),

@@ -1,5 +1,6 @@
 #include "comm/call.h"
 
+#include "base/trace.h"
 #include "comm/health.h"
 
 hetra_description hetra_description_of(hetra_collective collective, const hetra_view *view) {
@@ -26,7 +27,8 @@ static bool is_next_or_troubled(void *context) {
 }
 
 // An earlier call is on another stream.
-static HETRA_COLD hetra_status await_turn(hetra_call *call) {
+static HETRA_COLD hetra_status await_turn(void *argument) {
+  hetra_call *call = argument;
   hetra_channel *channel = &call->group->channel;
   int64_t deadline = hetra_now() + channel->options.timeout;
   for (;;) {
@@ -48,13 +50,25 @@ static HETRA_COLD hetra_status await_turn(hetra_call *call) {
 static hetra_status run(void *argument) {
   hetra_call *call = argument;
   hetra_channel *channel = &call->group->channel;
-  if (HETRA_UNLIKELY(!is_next(call))) HETRA_TRY(await_turn(call));
+  if (HETRA_UNLIKELY(!is_next(call)))
+    HETRA_TRY(hetra_trace_wait("wait for an earlier call", await_turn, call));
   if (HETRA_UNLIKELY(hetra_channel_is_troubled(channel))) HETRA_TRY(hetra_channel_status(channel));
   hetra_channel_begin(channel, call->sequence, &call->description);
   HETRA_TRY(call->body(channel, call));
   atomic_store(&call->group->finished, call->sequence);
   hetra_bell_ring(&call->group->turn);
   return HETRA_OK;
+}
+
+static HETRA_COLD hetra_status run_traced(void *argument) {
+  const hetra_call *call = argument;
+  const hetra_channel *channel = &call->group->channel;
+  hetra_description_text name = hetra_describe(&call->description);
+  hetra_slice slice = {
+      "collective",
+      name.text,
+      {{"call", (int64_t)call->sequence}, {"rank", channel->rank}, {"ranks", channel->size}}};
+  return hetra_trace_call(&slice, run, argument);
 }
 
 // The call has its number, so if it never ran the peers must be told not to wait for it.
@@ -108,7 +122,8 @@ hetra_status hetra_call_submit(hetra_call *call, size_t size, const hetra_operan
   // The caller's reference outlasts a call that runs inline.
   call->holds_group = !stream->is_inline;
   if (call->holds_group) hetra_group_retain(group);
-  hetra_status status = hetra_stream_submit(stream, (hetra_task){run, finish}, call, size);
+  hetra_task task = {hetra_tracing() ? run_traced : run, finish};
+  hetra_status status = hetra_stream_submit_named(stream, NULL, task, call, size);
   atomic_store_explicit(&group->submitting, false, memory_order_release);
   return status;
 }

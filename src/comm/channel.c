@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/pages.h"
 #include "base/shared_memory.h"
+#include "base/trace.h"
 #include "comm/health.h"
 
 // Long enough to ride out the usual imbalance between ranks within a layer.
@@ -151,14 +152,17 @@ static HETRA_COLD hetra_status wait_slowly(hetra_channel *channel, int64_t waite
   }
 }
 
+static hetra_status wait_for_peers(void *argument) {
+  hetra_channel *channel = argument;
+  int64_t slice = hetra_min(channel->options.timeout, HETRA_WAIT_SLICE);
+  int64_t spin = hetra_min(hetra_channel_spin(channel), slice);
+  bool woken =
+      hetra_wait(&channel->commons->bell, arrived_or_troubled, channel, spin, slice - spin);
+  return all_arrived(channel) ? HETRA_OK : wait_slowly(channel, woken ? 0 : slice);
+}
+
 hetra_status hetra_channel_wait(hetra_channel *channel) {
-  if (!all_arrived(channel)) {
-    int64_t slice = hetra_min(channel->options.timeout, HETRA_WAIT_SLICE);
-    int64_t spin = hetra_min(hetra_channel_spin(channel), slice);
-    bool woken =
-        hetra_wait(&channel->commons->bell, arrived_or_troubled, channel, spin, slice - spin);
-    if (!all_arrived(channel)) HETRA_TRY(wait_slowly(channel, woken ? 0 : slice));
-  }
+  if (!all_arrived(channel)) HETRA_TRY(hetra_trace_wait("wait for peers", wait_for_peers, channel));
   if (!channel->opening) return HETRA_OK;
   channel->opening = false;
   for (int32_t rank = 0; rank < channel->size; rank++) {

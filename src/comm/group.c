@@ -3,6 +3,7 @@
 #include "base/config.h"
 #include "base/heap.h"
 #include "base/sized.h"
+#include "base/trace.h"
 #include "comm/health.h"
 
 #define DEFAULT_TIMEOUT (600 * HETRA_SECOND)
@@ -55,6 +56,14 @@ static hetra_status check_rank(int32_t rank, int32_t size) {
                        size - 1);
 }
 
+static HETRA_COLD void name_on_timeline(const hetra_channel *channel) {
+  int32_t here = 0;
+  for (int32_t rank = 0; rank < channel->size; rank++) {
+    here += channel->roster.processes[rank].token == channel->roster.processes[channel->rank].token;
+  }
+  hetra_trace_name_rank(channel->rank, here > 1);
+}
+
 static hetra_status form(hetra_seat seat, const hetra_group_options *options,
                          const hetra_channel *parent, uint64_t members, hetra_group **group) {
   HETRA_TRY(check_rank(seat.rank, seat.size));
@@ -63,9 +72,12 @@ static hetra_status form(hetra_seat seat, const hetra_group_options *options,
   hetra_group *formed = HETRA_NEW(hetra_group);
   if (!formed) return HETRA_ERROR_OUT_OF_MEMORY;
   atomic_init(&formed->references, 1);
+  // Asked before the ranks meet, so that all have the timeline's file open at once and so share it.
+  bool is_traced = hetra_tracing();
   hetra_status status =
       hetra_channel_open(&formed->channel, seat, &channel_options, parent, members);
   if (status == HETRA_OK) {
+    if (is_traced && !parent && seat.size > 1) name_on_timeline(&formed->channel);
     *group = formed;
   } else {
     hetra_group_release(formed);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/socket.h"
+#include "hetra/trace.h"
 
 hetra_status hetra_channel_failure(const hetra_channel *channel) {
   uint32_t reporter = atomic_load(&channel->commons->reporter);
@@ -32,6 +33,7 @@ void hetra_channel_leave(hetra_channel *channel) {
   if (hetra_channel_is_inherited(channel)) return;
   atomic_fetch_or(&channel->commons->left, UINT64_C(1) << channel->rank);
   hetra_bell_ring(&channel->commons->bell);
+  hetra_trace_flush();  // a forked rank is likely to end with _exit
 }
 
 hetra_status hetra_channel_check_members(const hetra_channel *channel, uint64_t members) {

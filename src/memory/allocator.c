@@ -4,6 +4,7 @@
 
 #include "base/heap.h"
 #include "base/pages.h"
+#include "base/trace.h"
 
 static void *address_of(const hetra_block *block) {
   return (char *)block->segment->buffer + block->offset;
@@ -32,6 +33,7 @@ HETRA_INLINE void request_free(hetra_allocator *allocator, const hetra_block *bl
   hetra_tally_lower(&tallies->allocated_bytes, block->kind, block->size);
   if (block->oversize) hetra_tally_lower(&tallies->oversize_allocations, block->kind, 1);
   note(allocator, HETRA_ACTION_FREE_REQUESTED, block);
+  if (hetra_tracing()) hetra_allocator_trace(allocator);
 }
 
 HETRA_INLINE void complete_free(hetra_allocator *allocator, hetra_block *block) {
@@ -199,6 +201,7 @@ HETRA_INLINE hetra_block *take(hetra_lane *lane, const hetra_request *request) {
   if (HETRA_UNLIKELY(oversize)) hetra_tally_raise(&tallies->oversize_allocations, kind, 1);
   if (HETRA_UNLIKELY(allocator->scopes)) hetra_peak_scopes_update(allocator);
   note(allocator, HETRA_ACTION_ALLOC, block);
+  if (hetra_tracing()) hetra_allocator_trace(allocator);
   return block;
 }
 

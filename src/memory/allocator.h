@@ -105,6 +105,9 @@ void hetra_statistics_read(const hetra_allocator *allocator, hetra_memory_statis
 // After allocated or reserved bytes rise.
 void hetra_peak_scopes_update(hetra_allocator *allocator);
 
+// Sets the timeline's counters, after either changes.
+HETRA_COLD void hetra_allocator_trace(const hetra_allocator *allocator);
+
 // ---- snapshot.c, locked
 
 void hetra_history_add(hetra_history *history, hetra_action action, uint64_t address, int64_t size,

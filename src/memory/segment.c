@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/heap.h"
 #include "base/pages.h"
+#include "base/trace.h"
 #include "memory/allocator.h"
 #include "memory/report.h"
 
@@ -231,6 +232,7 @@ static void remove_segment(hetra_allocator *allocator, hetra_segment *segment) {
   if (segment->oversize) hetra_tally_lower(&tallies->oversize_segments, whole->kind, 1);
   tallies->counts.device_frees++;
   note(allocator, HETRA_ACTION_SEGMENT_FREE, segment);
+  if (hetra_tracing()) hetra_allocator_trace(allocator);
   if (segment->older) segment->older->newer = segment->newer;
   *(segment->newer ? &segment->newer->older : &allocator->newest) = segment->older;
   whole->lane->segment_count--;

@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "base/heap.h"
 #include "base/sized.h"
+#include "base/trace.h"
 #include "memory/allocator.h"
 
 typedef struct field {
@@ -84,6 +85,13 @@ void hetra_statistics_read(const hetra_allocator *allocator, hetra_memory_statis
           hetra_max(statistics->largest_free_block, hetra_pool_largest(&lane->pools[kind]));
     }
   }
+}
+
+void hetra_allocator_trace(const hetra_allocator *allocator) {
+  hetra_trace_number levels[HETRA_TRACE_NUMBERS] = {
+      {"allocated bytes", hetra_tally_current(&allocator->tallies.allocated_bytes)},
+      {"reserved bytes", hetra_tally_current(&allocator->tallies.reserved_bytes)}};
+  hetra_trace_count(hetra_allocator_name(allocator).text, levels);
 }
 
 static void read_now(hetra_allocator *allocator, hetra_memory_statistics *statistics) {

@@ -109,7 +109,8 @@ void hetra_storage_release(hetra_storage *storage) {
   for (hetra_fence *use = storage->uses.first; use; use = use->next) {
     hetra_reference_add(&storage->references);
     hetra_task task = {do_nothing, pass};
-    if (hetra_stream_submit(use->stream, task, &storage, sizeof(hetra_storage *)) != HETRA_OK) {
+    if (hetra_stream_submit_named(use->stream, NULL, task, &storage, sizeof(hetra_storage *)) !=
+        HETRA_OK) {
       hetra_ignore(hetra_stream_synchronize(use->stream));
     }
   }

@@ -1,6 +1,7 @@
 #include "runtime/event.h"
 
 #include "base/heap.h"
+#include "runtime/trace.h"
 
 #define KNOWN_FLAGS                                                       \
   (HETRA_EVENT_TIMING | HETRA_EVENT_BLOCKING | HETRA_EVENT_INTERPROCESS | \
@@ -38,6 +39,7 @@ hetra_event *hetra_event_retain(hetra_event *event) {
 void hetra_event_release(hetra_event *event) {
   if (!event || !hetra_reference_drop(&event->references)) return;
   if (event->table) event->table->event_destroy(event->native);
+  if (event->point) hetra_trace_point_release(event->point);
   hetra_heap_free(event);
 }
 
@@ -66,11 +68,26 @@ static bool may_have_version(const hetra_event *event) {
          ((event->flags & HETRA_EVENT_INTERPROCESS) && event->table);
 }
 
+// Locked.
+static HETRA_COLD void trace_record(hetra_event *event, hetra_stream *stream) {
+  hetra_trace_point *older = event->point;
+  event->point = hetra_trace_point_record(stream);
+  hetra_trace_point_release(older);
+}
+
+static HETRA_COLD hetra_trace_point *newest_point(hetra_event *event) {
+  hetra_object_lock_acquire(&event->lock);
+  hetra_trace_point *point = hetra_trace_point_retain(event->point);
+  hetra_object_lock_release(&event->lock);
+  return point;
+}
+
 hetra_status hetra_event_record(hetra_event *event, hetra_stream *stream) {
   HETRA_REQUIRE(event);
   HETRA_TRY(hetra_stream_resolve(&stream));
   hetra_object_lock_acquire(&event->lock);
   hetra_status status = hetra_event_bind(event, stream->device);
+  if (hetra_tracing() && status == HETRA_OK) trace_record(event, stream);
   if (status == HETRA_OK) status = event->table->event_record(event->native, stream->native);
   if (status == HETRA_OK) atomic_fetch_add(&event->version, 1);
   hetra_object_lock_release(&event->lock);
@@ -91,7 +108,11 @@ hetra_status hetra_event_query(hetra_event *event, bool *done) {
 
 hetra_status hetra_event_synchronize(hetra_event *event) {
   HETRA_REQUIRE(event);
-  return may_have_version(event) ? event->table->event_synchronize(event->native) : HETRA_OK;
+  if (!may_have_version(event)) return HETRA_OK;
+  if (hetra_tracing()) {
+    return hetra_traced_event_synchronize(event->table, event->native, newest_point(event));
+  }
+  return event->table->event_synchronize(event->native);
 }
 
 static hetra_status check_timed(const char *name, hetra_event *event) {
@@ -134,6 +155,7 @@ hetra_status hetra_stream_wait_event(hetra_stream *stream, hetra_event *event) {
                       hetra_device_label(stream->device).text,
                       hetra_device_label(event->device).text);
   }
+  if (hetra_tracing()) return hetra_traced_wait_event(stream, event->native, newest_point(event));
   return stream->table->stream_wait_event(stream->native, event->native);
 }
 

@@ -14,6 +14,7 @@ struct hetra_event {
   _Atomic(const hetra_backend *) table;
   hetra_device device;
   void *native;
+  struct hetra_trace_point *point;  // of the newest version, on the timeline; under the lock
 };
 
 // Makes the native event on a started device, unless it is there already. Call with the lock held.

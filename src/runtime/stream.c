@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/heap.h"
+#include "runtime/trace.h"
 
 static hetra_stream *new_stream(hetra_device device) {
   hetra_stream *stream = HETRA_NEW(hetra_stream);
@@ -154,6 +155,7 @@ hetra_status hetra_stream_query(hetra_stream *stream, bool *idle) {
 
 hetra_status hetra_stream_synchronize(hetra_stream *stream) {
   HETRA_TRY(hetra_stream_resolve(&stream));
+  if (hetra_tracing()) return hetra_traced_synchronize(stream);
   return stream->table->stream_synchronize(stream->native);
 }
 
@@ -172,13 +174,21 @@ static hetra_status check_task(hetra_task task, const void *argument, size_t siz
       HETRA_MAX_TASK_ARGUMENT);
 }
 
-hetra_status hetra_stream_submit(hetra_stream *stream, hetra_task task, void *argument,
-                                 size_t size) {
+hetra_status hetra_stream_submit_named(hetra_stream *stream, const char *name, hetra_task task,
+                                       void *argument, size_t size) {
   hetra_status status = check_task(task, argument, size);
   if (status == HETRA_OK) status = hetra_stream_resolve(&stream);
-  if (status == HETRA_OK) return stream->table->stream_submit(stream->native, task, argument, size);
-  if (task.finish) task.finish(argument, status);
-  return status;
+  if (status != HETRA_OK) {
+    if (task.finish) task.finish(argument, status);
+    return status;
+  }
+  if (hetra_tracing()) return hetra_traced_submit(stream, name, task, argument, size);
+  return stream->table->stream_submit(stream->native, task, argument, size);
+}
+
+hetra_status hetra_stream_submit(hetra_stream *stream, hetra_task task, void *argument,
+                                 size_t size) {
+  return hetra_stream_submit_named(stream, "host function", task, argument, size);
 }
 
 typedef struct host_call {

@@ -29,6 +29,12 @@ static inline HETRA_MUST_CHECK hetra_status hetra_stream_resolve(hetra_stream **
   return *stream ? HETRA_OK : hetra_current_stream(hetra_current_device(), stream);
 }
 
+// hetra_stream_submit, with the static name of the task's slice on the timeline. NULL draws none,
+// for a task that draws its own or is only bookkeeping.
+HETRA_MUST_CHECK hetra_status hetra_stream_submit_named(hetra_stream *stream, const char *name,
+                                                        hetra_task task, void *argument,
+                                                        size_t size);
+
 // Memory remembers the streams that have used it by holds rather than references, so that it can
 // tell when one is spent: unreferenced and idle, and so for ever.
 hetra_stream *hetra_stream_hold(hetra_stream *stream);
