@@ -14,7 +14,12 @@
 #define HETRA_END_DECLARATIONS
 #endif
 
+// Calling through the GOT saves a jump, which is a good part of the cost of a guard.
+#if __has_attribute(noplt)
+#define HETRA_API __attribute__((visibility("default"), noplt))
+#else
 #define HETRA_API __attribute__((visibility("default")))
+#endif
 #define HETRA_MUST_CHECK __attribute__((warn_unused_result))
 #define HETRA_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 

@@ -3,9 +3,10 @@
 #include "hetra/guard.h"
 #include "runtime/stream.h"
 
-// A device packs into one word, so that a guard saves it with one move.
-#define DEVICE_IS_SET (UINT64_C(1) << 63)
-#define GUARD_IS_ENTERED (UINT64_C(1) << 62)
+// A device packs into one word, laid out as it arrives in a register, so that a guard saves it with
+// one move. The flags take bits of the type that no device has.
+#define DEVICE_IS_SET (UINT64_C(1) << 8)
+#define GUARD_IS_ENTERED (UINT64_C(1) << 9)
 
 // A stream's slot is NULL for the default stream. With this bit it owns a reference; without, a
 // guard has lent the stream, which keeps atomics off the guard's path.
@@ -23,26 +24,31 @@ static HETRA_THREAD_LOCAL struct {
 
 static _Atomic uint64_t default_device;
 
+// How many devices of each type have been found fit to be current. It only saves asking again.
+static _Atomic uint32_t settable[HETRA_MAX_DEVICE_TYPES];
+
 static uint64_t pack(hetra_device device) {
-  return DEVICE_IS_SET | (uint64_t)device.type << 32 | (uint32_t)device.index;
+  return (uint64_t)(uint32_t)device.index << 32 | (uint32_t)device.type | DEVICE_IS_SET;
 }
 
 hetra_device hetra_current_device(void) {
   uint64_t packed = current.device ? current.device : atomic_load(&default_device);
-  return (hetra_device){(uint8_t)(packed >> 32), (int32_t)packed};
+  return (hetra_device){(uint8_t)packed, (int32_t)(packed >> 32)};
 }
 
-static HETRA_COLD hetra_status check_settable_slowly(hetra_device device) {
+HETRA_INLINE bool is_known_settable(hetra_device device) {
+  return (uint32_t)device.type < HETRA_MAX_DEVICE_TYPES &&
+         (uint32_t)device.index < atomic_load(&settable[(uint32_t)device.type]);
+}
+
+static hetra_status check_settable(hetra_device device) {
+  if (HETRA_LIKELY(is_known_settable(device))) return HETRA_OK;
   HETRA_TRY(hetra_device_check(device));
   const hetra_backend *table = &hetra_driver_of(device)->table;
-  if (device.index == 0 || (table->flags & HETRA_BACKEND_SET_DEVICE)) return HETRA_OK;
+  bool any = table->flags & HETRA_BACKEND_SET_DEVICE;
+  atomic_store(&settable[device.type], any ? (uint32_t)hetra_device_count(device.type) : 1);
+  if (any || device.index == 0) return HETRA_OK;
   return HETRA_UNSUPPORTED(table, "setting a device other than its first");
-}
-
-HETRA_INLINE hetra_status check_settable(hetra_device device) {
-  bool settable = hetra_device_is_known(device) &&
-                  (hetra_driver_of(device)->table.flags & HETRA_BACKEND_SET_DEVICE);
-  return HETRA_LIKELY(settable) ? HETRA_OK : check_settable_slowly(device);
 }
 
 void hetra_set_device_unchecked(hetra_device device) { current.device = pack(device); }
@@ -136,45 +142,67 @@ HETRA_INLINE void enter_device(hetra_device_guard *guard, hetra_device device) {
 }
 
 HETRA_INLINE void leave_device(hetra_device_guard *guard) {
-  if (guard->saved) current.device = guard->saved & ~GUARD_IS_ENTERED;
+  if (HETRA_LIKELY(guard->saved)) current.device = guard->saved & ~GUARD_IS_ENTERED;
   guard->saved = 0;
 }
 
 HETRA_INLINE void leave_stream(hetra_stream_guard *guard) {
   uintptr_t *slot = guard->slot;
   guard->slot = NULL;
-  if (slot) replace(slot, guard->saved);
+  if (HETRA_LIKELY(slot)) replace(slot, guard->saved);
 }
 
-hetra_status hetra_device_guard_enter(hetra_device_guard *guard, hetra_device device) {
-  HETRA_REQUIRE(guard);
+// The usual case of each entry is a leaf function with no frame, and the rest is set aside.
+static HETRA_COLD hetra_status enter_device_slowly(hetra_device_guard *guard, hetra_device device) {
+  if (!guard) return HETRA_INVALID("hetra_device_guard_enter: guard is NULL");
   HETRA_TRY(check_settable(device));
   enter_device(guard, device);
   return HETRA_OK;
 }
 
-void hetra_device_guard_leave(hetra_device_guard *guard) {
-  if (guard) leave_device(guard);
+hetra_status hetra_device_guard_enter(hetra_device_guard *guard, hetra_device device) {
+  if (HETRA_UNLIKELY(!guard || guard->saved || !is_known_settable(device))) {
+    return enter_device_slowly(guard, device);
+  }
+  enter_device(guard, device);
+  return HETRA_OK;
 }
 
-hetra_status hetra_stream_guard_enter(hetra_stream_guard *guard, hetra_stream *stream) {
-  HETRA_REQUIRE(guard);
-  if (!stream) return HETRA_OK;
-  if (HETRA_UNLIKELY(!(stream->table->flags & HETRA_BACKEND_SET_DEVICE))) {
-    HETRA_TRY(check_settable_slowly(stream->device));
-  }
-  uintptr_t *slot = slot_of(stream->device);
-  if (!slot) return HETRA_ERROR_OUT_OF_MEMORY;
-  leave_stream(guard);
+void hetra_device_guard_leave(hetra_device_guard *guard) {
+  if (HETRA_LIKELY(guard)) leave_device(guard);
+}
+
+HETRA_INLINE void enter_stream(hetra_stream_guard *guard, hetra_stream *stream, uintptr_t *slot) {
+  enter_device(&guard->device, stream->device);
   guard->slot = slot;
   guard->saved = *slot;
   *slot = (uintptr_t)stream;
-  enter_device(&guard->device, stream->device);
+}
+
+static HETRA_COLD hetra_status enter_stream_slowly(hetra_stream_guard *guard,
+                                                   hetra_stream *stream) {
+  if (!guard) return HETRA_INVALID("hetra_stream_guard_enter: guard is NULL");
+  if (!stream) return HETRA_OK;
+  HETRA_TRY(check_settable(stream->device));
+  uintptr_t *slot = slot_of(stream->device);
+  if (!slot) return HETRA_ERROR_OUT_OF_MEMORY;
+  leave_stream(guard);
+  enter_stream(guard, stream, slot);
+  return HETRA_OK;
+}
+
+hetra_status hetra_stream_guard_enter(hetra_stream_guard *guard, hetra_stream *stream) {
+  stream_slots *slots = current.streams;
+  if (HETRA_UNLIKELY(!guard || !stream || guard->device.saved || !slots ||
+                     !(stream->table->flags & HETRA_BACKEND_SET_DEVICE))) {
+    return enter_stream_slowly(guard, stream);
+  }
+  enter_stream(guard, stream, &slots->of[stream->device.type][stream->device.index]);
   return HETRA_OK;
 }
 
 void hetra_stream_guard_leave(hetra_stream_guard *guard) {
-  if (!guard) return;
+  if (HETRA_UNLIKELY(!guard)) return;
   leave_device(&guard->device);
   leave_stream(guard);
 }
