@@ -3,7 +3,8 @@
 // Element i of a fill, in row-major order, depends only on the seed, the offset and i. A fill takes
 // its offset and advances it on the host before it returns, whenever its stream gets to run it. Any
 // thread may use any generator. Wherever one is an argument, NULL means the default generator of
-// the output's device, or of the current device if the call has no output.
+// the output's device, or of the current device if the call has no output. A call that is refused
+// leaves the offset alone.
 #ifndef HETRA_RANDOM_H
 #define HETRA_RANDOM_H
 
@@ -47,7 +48,7 @@ HETRA_CALL hetra_status hetra_random_get_state_all(hetra_device_type type, int32
 HETRA_CALL hetra_status hetra_random_set_state_all(hetra_device_type type, int32_t count,
                                                    const hetra_random_state *states);
 
-// In [low, high), for f32, f16 or bf16.
+// In [low, high) even after rounding, for f32, f16 or bf16.
 HETRA_CALL hetra_status hetra_random_uniform(hetra_generator *generator, float low, float high,
                                              const hetra_view *output, hetra_stream *stream);
 
@@ -55,7 +56,8 @@ HETRA_CALL hetra_status hetra_random_uniform(hetra_generator *generator, float l
 HETRA_CALL hetra_status hetra_random_normal(hetra_generator *generator, float mean, float deviation,
                                             const hetra_view *output, hetra_stream *stream);
 
-// In [low, high), which spans at most 2^32 values, for any dtype that holds them all exactly.
+// In [low, high), which spans at most 2^32 values, for any dtype that holds every integer that
+// large.
 HETRA_CALL hetra_status hetra_random_integers(hetra_generator *generator, int64_t low, int64_t high,
                                               const hetra_view *output, hetra_stream *stream);
 

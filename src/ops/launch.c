@@ -1,10 +1,12 @@
 #include "ops/launch.h"
 
+#include "ops/staging.h"
+
 hetra_status hetra_launch(const hetra_kernel *kernel, const hetra_operands *operands,
                           hetra_stream *stream) {
   HETRA_TRY(hetra_operands_use(operands, &stream));
   if (operands->list[0].extent.count == 0) return HETRA_OK;
-  if (!stream->table->kernel_launch) return HETRA_UNSUPPORTED(stream->table, "kernels");
+  if (!hetra_has_kernel(stream, kernel->kind)) return hetra_stage(kernel, operands, stream);
   return stream->table->kernel_launch(stream->native, kernel);
 }
 

@@ -170,5 +170,5 @@ TEST(an_absent_optional_slot_is_unsupported_by_the_named_back_end) {
   gamma.data = &handles[1];
   input.device = gamma.device = device;
   hetra_norm norm = {.struct_size = sizeof norm, .gamma = &gamma, .norm_out = &input};
-  assert_fails(hetra_add_rms_norm(&input, &norm, NULL), HETRA_ERROR_UNSUPPORTED, "bare", "kernels");
+  assert_fails(hetra_add_rms_norm(&input, &norm, NULL), HETRA_ERROR_UNSUPPORTED, "hold no data");
 }
