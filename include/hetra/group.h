@@ -16,7 +16,6 @@ HETRA_BEGIN_DECLARATIONS
 
 typedef struct hetra_group hetra_group;
 
-#define HETRA_NO_TIMEOUT (-1.0)
 #define HETRA_NO_SPIN (-1.0)
 
 // Zero is the default of every field, and NULL of the whole.

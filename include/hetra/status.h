@@ -27,6 +27,9 @@ typedef enum hetra_status {
   HETRA_ERROR_NO_TRANSPORT = 16,  // ranks share no memory
 } hetra_status;
 
+// In place of a number of seconds: wait for as long as it takes.
+#define HETRA_NO_TIMEOUT (-1.0)
+
 // A few static words for `status`, such as "invalid argument".
 HETRA_API const char *hetra_status_name(hetra_status status);
 
