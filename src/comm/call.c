@@ -12,6 +12,10 @@ hetra_description hetra_description_of(hetra_collective collective, const hetra_
   return description;
 }
 
+hetra_status hetra_host_stream(hetra_device device, hetra_stream **stream) {
+  return hetra_default_stream(device.type == HETRA_DEVICE_CPU ? device : hetra_cpu(0), stream);
+}
+
 hetra_status hetra_call_agree(hetra_channel *channel, const hetra_call *call) {
   (void)call;
   return hetra_channel_exchange(channel);
@@ -47,8 +51,7 @@ static HETRA_COLD hetra_status await_turn(void *argument) {
   }
 }
 
-static hetra_status run(void *argument) {
-  hetra_call *call = argument;
+static hetra_status run_in_turn(hetra_call *call) {
   hetra_channel *channel = &call->group->channel;
   if (HETRA_UNLIKELY(!is_next(call)))
     HETRA_TRY(hetra_trace_wait("wait for an earlier call", await_turn, call));
@@ -60,29 +63,37 @@ static hetra_status run(void *argument) {
   return HETRA_OK;
 }
 
+static hetra_status run(void *argument) {
+  hetra_call *call = argument;
+  if (!hetra_is_message(call->description.collective)) return run_in_turn(call);
+  HETRA_TRY(hetra_channel_check_open(&call->group->channel));
+  return call->body(&call->group->channel, call);
+}
+
 static HETRA_COLD hetra_status run_traced(void *argument) {
   const hetra_call *call = argument;
   const hetra_channel *channel = &call->group->channel;
   hetra_description_text name = hetra_describe(&call->description);
-  hetra_slice slice = {
-      "collective",
-      name.text,
-      {{"call", (int64_t)call->sequence}, {"rank", channel->rank}, {"ranks", channel->size}}};
+  bool numbered = !hetra_is_message(call->description.collective);
+  hetra_slice slice = {numbered ? "collective" : "message",
+                       name.text,
+                       {{"rank", channel->rank},
+                        {"ranks", channel->size},
+                        {numbered ? "call" : NULL, (int64_t)call->sequence}}};
   return hetra_trace_call(&slice, run, argument);
 }
 
-// The call has its number, so if it never ran the peers must be told not to wait for it.
+// The call was accepted, so if it never ran the peers must be told not to wait for it.
 static HETRA_COLD void abandon(const hetra_call *call, hetra_status outcome) {
   hetra_channel *channel = &call->group->channel;
-  if (!hetra_channel_is_troubled(channel)) {
-    hetra_failure *cause = hetra_failure_capture(outcome);
-    hetra_set_message("rank %d could not run call %" PRIu64 ", %s: %s", channel->rank,
-                      call->sequence, hetra_describe(&call->description).text,
-                      hetra_error_message());
+  hetra_failure *cause = hetra_failure_capture(outcome);
+  if (hetra_channel_check_open(channel) == HETRA_OK) {
+    hetra_set_message("rank %d could not run %s: %s", channel->rank,
+                      hetra_describe(&call->description).text, hetra_error_message());
     hetra_channel_fail(channel, HETRA_ERROR_ABORTED);
-    hetra_ignore(hetra_failure_raise(cause));
-    hetra_failure_release(cause);
   }
+  hetra_ignore(hetra_failure_raise(cause));
+  hetra_failure_release(cause);
   hetra_bell_ring(&call->group->turn);
 }
 
@@ -100,30 +111,35 @@ static hetra_status resolve(const hetra_operands *operands, hetra_stream **strea
                     operands->list[0].name, hetra_device_label(device).text);
 }
 
-static hetra_status enter(const hetra_call *call, const hetra_operands *operands,
-                          hetra_stream **stream) {
+static hetra_status queue(hetra_call *call, size_t size, hetra_stream *stream) {
+  // The caller's reference outlasts a call that runs inline.
+  call->holds_group = !stream->is_inline;
+  if (call->holds_group) hetra_group_retain(call->group);
+  hetra_task task = {hetra_tracing() ? run_traced : run, finish};
+  return hetra_stream_submit_named(stream, NULL, task, call, size);
+}
+
+static hetra_status queue_in_turn(hetra_call *call, size_t size, hetra_stream *stream) {
   hetra_group *group = call->group;
-  HETRA_TRY(resolve(operands, stream));
   if (HETRA_UNLIKELY(hetra_channel_is_troubled(&group->channel))) {
     HETRA_TRY(hetra_channel_status(&group->channel));
   }
-  // This acquire, and the release that clears the flag, hand `made` from one caller to the next.
-  if (!atomic_exchange_explicit(&group->submitting, true, memory_order_acquire)) return HETRA_OK;
-  return HETRA_FAIL(HETRA_ERROR_BUSY,
-                    "%s was refused: another thread of rank %d is inside a call on this group",
-                    hetra_describe(&call->description).text, group->channel.rank);
+  // This acquire, and the release below, hand `made` from one caller to the next.
+  if (atomic_exchange_explicit(&group->submitting, true, memory_order_acquire)) {
+    return HETRA_FAIL(HETRA_ERROR_BUSY,
+                      "%s was refused: another thread of rank %d is inside a call on this group",
+                      hetra_describe(&call->description).text, group->channel.rank);
+  }
+  call->sequence = ++group->made;
+  hetra_status status = queue(call, size, stream);
+  atomic_store_explicit(&group->submitting, false, memory_order_release);
+  return status;
 }
 
 hetra_status hetra_call_submit(hetra_call *call, size_t size, const hetra_operands *operands,
                                hetra_stream *stream) {
-  hetra_group *group = call->group;
-  HETRA_TRY(enter(call, operands, &stream));
-  call->sequence = ++group->made;
-  // The caller's reference outlasts a call that runs inline.
-  call->holds_group = !stream->is_inline;
-  if (call->holds_group) hetra_group_retain(group);
-  hetra_task task = {hetra_tracing() ? run_traced : run, finish};
-  hetra_status status = hetra_stream_submit_named(stream, NULL, task, call, size);
-  atomic_store_explicit(&group->submitting, false, memory_order_release);
-  return status;
+  HETRA_TRY(resolve(operands, &stream));
+  if (!hetra_is_message(call->description.collective)) return queue_in_turn(call, size, stream);
+  HETRA_TRY(hetra_channel_check_open(&call->group->channel));
+  return queue(call, size, stream);
 }

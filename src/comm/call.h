@@ -9,7 +9,8 @@
 typedef struct hetra_call {
   hetra_group *group;
   hetra_description description;
-  // Takes the call's steps, with the channel to itself.
+  // Takes a collective's steps, with the channel to itself; or passes a message, beside other
+  // calls.
   hetra_status (*body)(hetra_channel *channel, const struct hetra_call *call);
   // Set by hetra_call_submit.
   uint64_t sequence;
@@ -23,6 +24,9 @@ hetra_description hetra_description_of(hetra_collective collective, const hetra_
 HETRA_MUST_CHECK hetra_status hetra_call_submit(hetra_call *call, size_t size,
                                                 const hetra_operands *operands,
                                                 hetra_stream *stream);
+
+// The inline stream of `device` if that is a CPU, so as not to start another; otherwise cpu:0's.
+HETRA_MUST_CHECK hetra_status hetra_host_stream(hetra_device device, hetra_stream **stream);
 
 // The body of a call that has nothing to it but agreeing.
 hetra_status hetra_call_agree(hetra_channel *channel, const hetra_call *call);

@@ -29,7 +29,7 @@ static hetra_status prepare(hetra_channel *channel, hetra_credentials *credentia
     hetra_pages_prefer_node(segment, sizeof *segment, channel->options.numa_node);
   }
   // Touched here so that the pages are on this rank's node, and no call waits for a fault.
-  if (channel->size > 1) memset(segment, 0, sizeof *segment);
+  if (channel->size > 1) memset(segment, 0, offsetof(hetra_segment, ports));
   for (int i = 0; i < 2; i++) atomic_init(&segment->flags[i].step, channel->step);
   return HETRA_OK;
 }

@@ -17,6 +17,7 @@
 #include "base/process.h"
 #include "base/wait.h"
 #include "comm/description.h"
+#include "comm/mail.h"
 #include "comm/rendezvous.h"
 
 // Large enough to hide the cost of a step, and small enough to stay in second-level cache.
@@ -44,9 +45,11 @@ typedef struct hetra_commons {
 typedef struct hetra_segment {
   hetra_commons commons;
   hetra_flag flags[2];
+  hetra_mailbox mailbox;
   int32_t failure_status;
   char failure_text[HETRA_MESSAGE_SIZE];
   alignas(4096) char slots[2][HETRA_SLOT_BYTES];
+  hetra_port ports[HETRA_PORTS];  // they take no memory until they are used
 } hetra_segment;
 
 typedef struct hetra_channel_options {
@@ -74,6 +77,9 @@ typedef struct hetra_channel {
   hetra_lifeline own_lifeline;
   atomic_flag reporting;
   hetra_roster roster;
+  hetra_post_office post_office;
+  // A channel of the same ranks whose failures and departures are this one's too, or NULL.
+  const struct hetra_channel *guardian;
 } hetra_channel;
 
 // Meets the other ranks. While it waits, the loss of any of `members`, a bit for each rank of

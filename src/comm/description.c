@@ -10,6 +10,8 @@ static const char *name_of(hetra_collective collective) {
     case HETRA_COLLECTIVE_ALL_GATHER: return "all-gather";
     case HETRA_COLLECTIVE_WORKSPACE: return "workspace creation";
     case HETRA_COLLECTIVE_ALL_REDUCE: return "all-reduce";
+    case HETRA_COLLECTIVE_SEND: return "send";
+    case HETRA_COLLECTIVE_RECEIVE: return "receive";
   }
   return "an unknown collective";
 }
@@ -22,10 +24,15 @@ hetra_description_text hetra_describe(const hetra_description *call) {
     APPEND(" of %s[%" PRId64 ", %" PRId64 "]", hetra_dtype_name(call->dtype), call->rows,
            call->columns);
   }
-  if (call->collective == HETRA_COLLECTIVE_BROADCAST) APPEND(" from rank %d", call->root);
+  if (call->collective == HETRA_COLLECTIVE_SEND) APPEND(" to rank %d", call->root);
+  if (call->collective == HETRA_COLLECTIVE_BROADCAST ||
+      call->collective == HETRA_COLLECTIVE_RECEIVE) {
+    APPEND(call->root < 0 ? " from any rank" : " from rank %d", call->root);
+  }
   if (call->collective == HETRA_COLLECTIVE_ALL_REDUCE) {
-    APPEND(" (pattern %d, %s)", call->pattern,
-           call->algorithm == HETRA_ALGORITHM_ONE_SHOT ? "one-shot" : "two-shot");
+    static const char *const algorithms[] = {"", ", one-shot", ", two-shot"};
+    APPEND(" (pattern %d%s)", call->pattern,
+           algorithms[call->algorithm % HETRA_COUNT_OF(algorithms)]);
   }
 #undef APPEND
   return out;

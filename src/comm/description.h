@@ -10,6 +10,9 @@ typedef enum hetra_collective {
   HETRA_COLLECTIVE_ALL_GATHER,
   HETRA_COLLECTIVE_WORKSPACE,
   HETRA_COLLECTIVE_ALL_REDUCE,
+  // Messages, which involve only two ranks.
+  HETRA_COLLECTIVE_SEND,
+  HETRA_COLLECTIVE_RECEIVE,
 } hetra_collective;
 
 // Ranks agree if these are equal byte for byte, so there is no padding.
@@ -18,9 +21,17 @@ typedef struct hetra_description {
   uint8_t dtype;
   uint8_t pattern;
   uint8_t algorithm;
-  int32_t root;
+  int32_t root;  // or a message's peer
   int64_t rows, columns;
 } hetra_description;
+
+static inline bool hetra_is_message(hetra_collective collective) {
+  return collective >= HETRA_COLLECTIVE_SEND;
+}
+
+static inline bool hetra_same_data(const hetra_description *a, const hetra_description *b) {
+  return a->dtype == b->dtype && a->rows == b->rows && a->columns == b->columns;
+}
 
 typedef struct hetra_description_text {
   char text[160];

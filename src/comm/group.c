@@ -64,18 +64,14 @@ static HETRA_COLD void name_on_timeline(const hetra_channel *channel) {
   hetra_trace_name_rank(channel->rank, here > 1);
 }
 
-static hetra_status form(hetra_seat seat, const hetra_group_options *options,
-                         const hetra_channel *parent, uint64_t members, hetra_group **group) {
-  HETRA_TRY(check_rank(seat.rank, seat.size));
-  hetra_channel_options channel_options;
-  HETRA_TRY(read_options(options, &channel_options, &seat.venue));
+static hetra_status form_with(hetra_seat seat, const hetra_channel_options *options,
+                              const hetra_channel *parent, uint64_t members, hetra_group **group) {
   hetra_group *formed = HETRA_NEW(hetra_group);
   if (!formed) return HETRA_ERROR_OUT_OF_MEMORY;
   atomic_init(&formed->references, 1);
   // Asked before the ranks meet, so that all have the timeline's file open at once and so share it.
   bool is_traced = hetra_tracing();
-  hetra_status status =
-      hetra_channel_open(&formed->channel, seat, &channel_options, parent, members);
+  hetra_status status = hetra_channel_open(&formed->channel, seat, options, parent, members);
   if (status == HETRA_OK) {
     if (is_traced && !parent && seat.size > 1) name_on_timeline(&formed->channel);
     *group = formed;
@@ -83,6 +79,22 @@ static hetra_status form(hetra_seat seat, const hetra_group_options *options,
     hetra_group_release(formed);
   }
   return status;
+}
+
+static hetra_status form(hetra_seat seat, const hetra_group_options *options,
+                         const hetra_channel *parent, uint64_t members, hetra_group **group) {
+  HETRA_TRY(check_rank(seat.rank, seat.size));
+  hetra_channel_options channel_options;
+  HETRA_TRY(read_options(options, &channel_options, &seat.venue));
+  return form_with(seat, &channel_options, parent, members, group);
+}
+
+hetra_status hetra_group_duplicate(hetra_group *group, hetra_group **duplicate) {
+  const hetra_channel *channel = &group->channel;
+  hetra_seat seat = {.venue = channel->roster.venue, .rank = channel->rank, .size = channel->size};
+  HETRA_TRY(form_with(seat, &channel->options, channel, UINT64_MAX, duplicate));
+  (*duplicate)->channel.guardian = channel;
+  return HETRA_OK;
 }
 
 hetra_status hetra_group_create(const hetra_group_options *options, hetra_group **group) {

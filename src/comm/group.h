@@ -13,4 +13,8 @@ struct hetra_group {
   hetra_channel channel;
 };
 
+// Collective. Another group of the same ranks and options, which fails when `group` does. The
+// caller keeps `group` alive for as long.
+HETRA_MUST_CHECK hetra_status hetra_group_duplicate(hetra_group *group, hetra_group **duplicate);
+
 #endif

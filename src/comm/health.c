@@ -36,35 +36,51 @@ void hetra_channel_leave(hetra_channel *channel) {
   hetra_trace_flush();  // a forked rank is likely to end with _exit
 }
 
-hetra_status hetra_channel_check_members(const hetra_channel *channel, uint64_t members) {
-  // A rank that leaves and then exits has left, so look for exits first. But of a rank that died
-  // and one that left, the first is the likelier cause of the second.
+uint64_t hetra_channel_left(const hetra_channel *channel) {
+  uint64_t left = atomic_load(&channel->commons->left);
+  return channel->guardian ? left | atomic_load(&channel->guardian->commons->left) : left;
+}
+
+hetra_status hetra_channel_check_deaths(const hetra_channel *channel, uint64_t members) {
+  // A rank that leaves and then exits has left, so look for exits first.
   int lifelines[HETRA_MAX_GROUP_SIZE];
   for (int32_t rank = 0; rank < channel->size; rank++) {
     lifelines[rank] = members >> rank & 1 ? channel->lifelines[rank] : -1;
   }
   for (int32_t rank; (rank = hetra_poll(lifelines, channel->size, 0)) >= 0; lifelines[rank] = -1) {
-    if (atomic_load(&channel->commons->left) >> rank & 1) continue;
+    if (hetra_channel_left(channel) >> rank & 1) continue;
     return HETRA_FAIL(HETRA_ERROR_PEER_DIED,
                       "rank %d died: its process, %d, ended without leaving the group", rank,
                       channel->roster.processes[rank].id);
   }
-  uint64_t left = atomic_load(&channel->commons->left) & members;
+  return HETRA_OK;
+}
+
+hetra_status hetra_channel_check_members(const hetra_channel *channel, uint64_t members) {
+  if (channel->guardian) HETRA_TRY(hetra_channel_failure(channel->guardian));
+  // Of a rank that died and one that left, the first is the likelier cause of the second.
+  HETRA_TRY(hetra_channel_check_deaths(channel, members));
+  uint64_t left = hetra_channel_left(channel) & members;
   if (!left) return HETRA_OK;
   return HETRA_FAIL(HETRA_ERROR_PEER_LEFT, "rank %d has left the group", __builtin_ctzll(left));
 }
 
-hetra_status hetra_channel_status(hetra_channel *channel) {
+hetra_status hetra_channel_check_open(const hetra_channel *channel) {
   if (hetra_channel_is_inherited(channel)) {
     return HETRA_FAIL(HETRA_ERROR_INVALID_STATE,
                       "this group was inherited through fork, and only process %d is its rank %d; "
                       "release it and form another",
                       channel->roster.processes[channel->rank].id, channel->rank);
   }
-  if (atomic_load(&channel->commons->left) >> channel->rank & 1) {
+  if (hetra_channel_left(channel) >> channel->rank & 1) {
     return HETRA_FAIL(HETRA_ERROR_INVALID_STATE, "rank %d has closed this group", channel->rank);
   }
   HETRA_TRY(hetra_channel_failure(channel));
+  return channel->guardian ? hetra_channel_failure(channel->guardian) : HETRA_OK;
+}
+
+hetra_status hetra_channel_status(hetra_channel *channel) {
+  HETRA_TRY(hetra_channel_check_open(channel));
   hetra_status status = hetra_channel_check_members(channel, UINT64_MAX);
   return status == HETRA_OK ? status : hetra_channel_fail(channel, status);
 }

@@ -24,12 +24,20 @@ hetra_status hetra_channel_fail(hetra_channel *channel, hetra_status status);
 
 void hetra_channel_leave(hetra_channel *channel);
 
-// Whether a call could still succeed. A rank that has gone fails the group.
+// A bit for each rank that has left.
+uint64_t hetra_channel_left(const hetra_channel *channel);
+
+// Whether a collective could still succeed. A rank that has gone fails the group.
 HETRA_MUST_CHECK hetra_status hetra_channel_status(hetra_channel *channel);
 
 // The rest only return a status and set this thread's message.
 
-// Fails if one of the ranks in the mask has died or left.
+// Fails if the group has, or if this process is no longer a member. No system call.
+HETRA_MUST_CHECK hetra_status hetra_channel_check_open(const hetra_channel *channel);
+
+// Fail if one of the ranks in the mask has died; and has died or left.
+HETRA_MUST_CHECK hetra_status hetra_channel_check_deaths(const hetra_channel *channel,
+                                                         uint64_t members);
 HETRA_MUST_CHECK hetra_status hetra_channel_check_members(const hetra_channel *channel,
                                                           uint64_t members);
 HETRA_MUST_CHECK hetra_status hetra_channel_check_interrupt(const hetra_channel *channel);

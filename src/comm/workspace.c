@@ -37,10 +37,9 @@ static hetra_status agree(hetra_group *group, const hetra_workspace_options *opt
                       .rows = options->max_tokens,
                       .columns = options->hidden_size},
                      .body = hetra_call_agree};
-  // The inline stream of a CPU that is in use anyway, so as not to start another.
-  hetra_device device = options->device ? *options->device : hetra_current_device();
   hetra_stream *stream;
-  HETRA_TRY(hetra_default_stream(device.type == HETRA_DEVICE_CPU ? device : hetra_cpu(0), &stream));
+  HETRA_TRY(
+      hetra_host_stream(options->device ? *options->device : hetra_current_device(), &stream));
   return hetra_call_submit(&call, sizeof call, NULL, stream);
 }
 
