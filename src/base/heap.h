@@ -8,6 +8,10 @@
 void *hetra_heap_allocate(size_t size, size_t alignment);
 #define HETRA_NEW(type) ((type *)hetra_heap_allocate(sizeof(type), alignof(type)))
 
+// `count` may be zero.
+#define HETRA_NEW_ARRAY(type, count) \
+  ((type *)hetra_heap_allocate(sizeof(type[1]) * (size_t)hetra_max(count, 1), alignof(type)))
+
 void hetra_heap_free(void *memory);
 
 // Makes room for `count` items in the growable array that `items` points to.

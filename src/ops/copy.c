@@ -1,11 +1,11 @@
-#include "hetra/copy.h"
+#include "ops/copy.h"
 
 #include "ops/launch.h"
 #include "ops/mirror.h"
 #include "ops/scalar.h"
 #include "ops/staging.h"
 
-static hetra_status check_match(const hetra_view *input, const hetra_view *output) {
+hetra_status hetra_check_copy(const hetra_view *input, const hetra_view *output) {
   if (!hetra_view_same_shape(input, output)) {
     return HETRA_INVALID("output is %s but input is %s; a copy needs equal shapes",
                          hetra_view_describe(output).text, hetra_view_describe(input).text);
@@ -82,7 +82,7 @@ hetra_status hetra_copy(const hetra_view *input, const hetra_view *output, hetra
   bool across = output && !hetra_device_equal(input->device, output->device);
   HETRA_TRY(across ? check_across(output, stream, &operands)
                    : hetra_operands_add(&operands, "output", output, HETRA_WRITE));
-  HETRA_TRY(check_match(input, output));
+  HETRA_TRY(hetra_check_copy(input, output));
   HETRA_TRY(hetra_operands_use(&operands, &stream));
   if (operands.list[0].extent.count == 0) return HETRA_OK;
   const hetra_kernel kernel = {HETRA_KERNEL_COPY, {input, output}};

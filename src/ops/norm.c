@@ -5,26 +5,33 @@
 #include "base/sized.h"
 #include "ops/launch.h"
 
-hetra_status hetra_check_input(const hetra_view *input, hetra_operands *operands) {
-  operands->count = 0;
-  HETRA_TRY(hetra_operands_add(operands, "input", input, HETRA_READ));
+hetra_status hetra_check_arithmetic(const hetra_view *input) {
   if (hetra_dtype_is_arithmetic(input->dtype)) return HETRA_OK;
   return HETRA_INVALID("input is %s; it must be f32, f16 or bf16", hetra_view_describe(input).text);
 }
 
-static hetra_status check_gamma(const hetra_view *gamma, hetra_operands *operands) {
-  const hetra_view *input = operands->list[0].view;
+hetra_status hetra_check_input(const hetra_view *input, hetra_operands *operands) {
+  operands->count = 0;
+  HETRA_TRY(hetra_operands_add(operands, "input", input, HETRA_READ));
+  return hetra_check_arithmetic(input);
+}
+
+hetra_status hetra_check_norm_shapes(const hetra_view *input, const hetra_view *gamma, float eps,
+                                     float weight_bias) {
+  if (!isfinite(eps) || eps < 0) {
+    return HETRA_INVALID("eps is %g; it must be finite and not negative", (double)eps);
+  }
+  if (!isfinite(weight_bias))
+    return HETRA_INVALID("weight_bias is %g; it must be finite", (double)weight_bias);
   int64_t hidden = hetra_view_row_length(input);
   if (input->rank == 0 || hidden == 0) {
     return HETRA_INVALID("input is %s; a norm needs rows of at least one element",
                          hetra_view_describe(input).text);
   }
-  HETRA_TRY(hetra_operands_add(operands, "gamma", gamma, HETRA_READ_ONLY));
-  if (operands->list[operands->count - 1].extent.count == hidden &&
-      hetra_view_row_length(gamma) == hidden &&
-      (gamma->dtype == input->dtype || gamma->dtype == HETRA_F32)) {
-    return HETRA_OK;
-  }
+  bool fits = hetra_view_row_length(gamma) == hidden &&
+              (gamma->dtype == input->dtype || gamma->dtype == HETRA_F32);
+  for (int32_t i = 0; i + 1 < gamma->rank; i++) fits &= gamma->shape[i] == 1;
+  if (fits) return HETRA_OK;
   return HETRA_INVALID("gamma is %s; for input %s it must be one row, in that dtype or f32",
                        hetra_view_describe(gamma).text, hetra_view_describe(input).text);
 }
@@ -33,13 +40,9 @@ hetra_status hetra_check_norm(const hetra_norm *options, hetra_operands *operand
                               hetra_norm *norm) {
   HETRA_TRY(hetra_sized_read("hetra_norm", options, HETRA_SIZE_THROUGH(hetra_norm, weight_bias),
                              norm, sizeof *norm));
-  if (!isfinite(norm->eps) || norm->eps < 0) {
-    return HETRA_INVALID("eps is %g; it must be finite and not negative", (double)norm->eps);
-  }
-  if (!isfinite(norm->weight_bias)) {
-    return HETRA_INVALID("weight_bias is %g; it must be finite", (double)norm->weight_bias);
-  }
-  HETRA_TRY(check_gamma(norm->gamma, operands));
+  HETRA_TRY(hetra_operands_add(operands, "gamma", norm->gamma, HETRA_READ_ONLY));
+  HETRA_TRY(
+      hetra_check_norm_shapes(operands->list[0].view, norm->gamma, norm->eps, norm->weight_bias));
   if (norm->residual_in) {
     HETRA_TRY(hetra_operands_add_alike(operands, "residual_in", norm->residual_in, HETRA_READ));
   }

@@ -5,6 +5,12 @@
 #include "hetra/norm.h"
 #include "tensor/operands.h"
 
+// The rules that need no memory, which graphs apply when compiling.
+HETRA_MUST_CHECK hetra_status hetra_check_arithmetic(const hetra_view *input);
+HETRA_MUST_CHECK hetra_status hetra_check_norm_shapes(const hetra_view *input,
+                                                      const hetra_view *gamma, float eps,
+                                                      float weight_bias);
+
 // Begins `operands` with an input that arithmetic can be done on.
 HETRA_MUST_CHECK hetra_status hetra_check_input(const hetra_view *input, hetra_operands *operands);
 

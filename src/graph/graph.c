@@ -1,0 +1,191 @@
+#include "graph/graph.h"
+
+#include "base/fork.h"
+#include "base/heap.h"
+#include "base/sized.h"
+#include "comm/call.h"
+#include "future/future.h"
+#include "hetra/guard.h"
+#include "hetra/trace.h"
+
+#define DEFAULT_IN_FLIGHT 4
+#define MOST_IN_FLIGHT 1024
+
+static hetra_status read_options(const hetra_graph_options *given, hetra_graph_options *options) {
+  if (given) {
+    HETRA_TRY(hetra_sized_read("hetra_graph_options", given,
+                               HETRA_SIZE_THROUGH(hetra_graph_options, no_overlap), options,
+                               sizeof *options));
+  }
+  if (options->max_in_flight == 0) options->max_in_flight = DEFAULT_IN_FLIGHT;
+  if (options->max_in_flight > 0 && options->max_in_flight <= MOST_IN_FLIGHT) return HETRA_OK;
+  return HETRA_INVALID("max_in_flight is %d; it must be from 1 to %d", options->max_in_flight,
+                       MOST_IN_FLIGHT);
+}
+
+static hetra_status list_arguments(hetra_graph *graph) {
+  const hetra_dag *dag = &graph->dag;
+  graph->arguments = HETRA_NEW_ARRAY(int32_t, dag->value_count);
+  if (!graph->arguments) return HETRA_ERROR_OUT_OF_MEMORY;
+  for (int32_t i = 0; i < dag->value_count; i++) {
+    if (dag->values[i].role == HETRA_VALUE_INPUT) graph->arguments[graph->input_count++] = i;
+  }
+  for (int32_t i = 0; i < dag->value_count; i++) {
+    if (dag->values[i].role == HETRA_VALUE_OUTPUT)
+      graph->arguments[graph->input_count + graph->output_count++] = i;
+  }
+  return HETRA_OK;
+}
+
+static hetra_status create_streams(hetra_graph *graph) {
+  hetra_device device = graph->dag.device;
+  hetra_stream *host;
+  HETRA_TRY(hetra_host_stream(device, &host));
+  HETRA_TRY(hetra_default_stream(device, &graph->device_stream));
+  // A device's own host functions may not drive the device, so there a CPU stream does.
+  bool needs_driver = !graph->device_stream->is_inline;
+  if (needs_driver && graph->device_stream->table->stream_create) {
+    HETRA_TRY(hetra_stream_create(device, 0, &graph->device_stream));
+  }
+  int lanes = graph->dag.lane_length[HETRA_TRANSFER_LANE] ? HETRA_LANES : needs_driver;
+  for (int lane = 0; lane < lanes; lane++) {
+    HETRA_TRY(hetra_stream_create(host->device, 0, &graph->lanes[lane]));
+    HETRA_TRY(hetra_trace_name_stream(graph->lanes[lane], hetra_lane_name(lane)));
+  }
+  return HETRA_OK;
+}
+
+static hetra_status create_frame(hetra_graph *graph, hetra_frame *frame) {
+  const hetra_dag *dag = &graph->dag;
+  frame->graph = graph;
+  frame->events = HETRA_NEW_ARRAY(hetra_event *, dag->event_count + 1);
+  frame->views = HETRA_NEW_ARRAY(hetra_view, dag->value_count);
+  frame->spoiled = HETRA_NEW_ARRAY(bool, dag->node_count);
+  if (!frame->events || !frame->views || !frame->spoiled) return HETRA_ERROR_OUT_OF_MEMORY;
+  hetra_stream *host;
+  HETRA_TRY(hetra_host_stream(dag->device, &host));
+  for (int32_t i = 0; i <= dag->event_count; i++) {
+    HETRA_TRY(hetra_event_create(0, &frame->events[i]));
+    // An event's first record is the one that allocates.
+    hetra_stream *stream = i < dag->event_count ? host : graph->device_stream;
+    if (graph->lanes[0] && stream->table->event_create)
+      HETRA_TRY(hetra_event_record(frame->events[i], stream));
+  }
+
+  // The allocator may hand out memory that earlier work on the current stream still uses.
+  HETRA_SCOPED_STREAM_GUARD(guard);
+  HETRA_TRY(hetra_stream_guard_enter(&guard, graph->device_stream));
+  HETRA_TRY(hetra_tensor_create(dag->device, HETRA_U8, 1, &dag->arena_bytes, &frame->arena));
+  const hetra_view *arena = hetra_tensor_view(frame->arena);
+  for (int64_t i = 0; i < dag->value_count; i++) {
+    hetra_view *view = &frame->views[i];
+    *view = dag->values[i].view;
+    if (dag->values[i].role != HETRA_VALUE_INTERMEDIATE) continue;
+    view->data = arena->data;
+    view->storage = arena->storage;
+    view->offset = arena->offset + dag->values[i].offset;
+  }
+  return HETRA_OK;
+}
+
+static void free_frame(hetra_frame *frame, int32_t event_count) {
+  hetra_future_release(frame->future);
+  hetra_tensor_release(frame->arena);
+  for (int32_t i = 0; frame->events && i <= event_count; i++) hetra_event_release(frame->events[i]);
+  hetra_heap_free(frame->spoiled);
+  hetra_heap_free(frame->views);
+  hetra_heap_free(frame->events);
+}
+
+// All that can fail on this rank alone, once the ranks have agreed on the order.
+static hetra_status prepare(hetra_graph *graph, const hetra_graph_options *options) {
+  HETRA_TRY(hetra_dag_schedule(&graph->dag, !options->no_overlap));
+  HETRA_TRY(hetra_dag_pack(&graph->dag));
+  HETRA_TRY(list_arguments(graph));
+  HETRA_TRY(create_streams(graph));
+  HETRA_TRY(hetra_future_table_create(&graph->futures));
+  // The table's, the frames', and one each on its way in and on its way out.
+  HETRA_TRY(hetra_promise_reserve(2 * options->max_in_flight + 2));
+  graph->frames = HETRA_NEW_ARRAY(hetra_frame, options->max_in_flight);
+  if (!graph->frames) return HETRA_ERROR_OUT_OF_MEMORY;
+  graph->frame_count = options->max_in_flight;
+  for (int32_t i = 0; i < graph->frame_count; i++)
+    HETRA_TRY(create_frame(graph, &graph->frames[i]));
+  return HETRA_OK;
+}
+
+static hetra_status connect_ranks(hetra_graph *graph) {
+  HETRA_TRY(hetra_group_duplicate(graph->dag.group, &graph->group));
+  hetra_workspace_options options = {sizeof options, .device = &graph->dag.device};
+  return hetra_workspace_create(graph->group,
+                                graph->dag.device.type == HETRA_DEVICE_CPU ? &options : NULL,
+                                &graph->workspace);
+}
+
+// A rank with no memory to go on talking with cannot tell the others in the usual way.
+static hetra_status abandon(const hetra_dag *dag) {
+  hetra_group_abort(dag->group, "it ran out of memory while compiling a graph");
+  return HETRA_FAIL(HETRA_ERROR_OUT_OF_MEMORY, "out of host memory while compiling a graph");
+}
+
+static hetra_status compile(hetra_graph *graph, const hetra_dag *source,
+                            const hetra_graph_options *given) {
+  hetra_graph_options options = {0};
+  hetra_status status = hetra_dag_copy(source, &graph->dag);
+  if (status == HETRA_OK) status = read_options(given, &options);
+  if (status == HETRA_OK) status = hetra_dag_check(&graph->dag);
+  status = hetra_dag_order(&graph->dag, status);
+  if (status != HETRA_OK) return status == HETRA_ERROR_OUT_OF_MEMORY ? abandon(source) : status;
+  HETRA_TRY(hetra_dag_agree(&graph->dag, prepare(graph, &options)));
+  return graph->dag.any_transfers ? connect_ranks(graph) : HETRA_OK;
+}
+
+hetra_status hetra_graph_compile(const hetra_graph_builder *builder,
+                                 const hetra_graph_options *options, hetra_graph **graph) {
+  HETRA_REQUIRE(builder);
+  HETRA_REQUIRE(graph);
+  hetra_graph *created = HETRA_NEW(hetra_graph);
+  if (!created) return abandon(&builder->dag);
+  atomic_init(&created->references, 1);
+  created->generation = hetra_fork_generation();
+  hetra_status status = compile(created, &builder->dag, options);
+  if (status == HETRA_OK) {
+    *graph = created;
+  } else {
+    hetra_graph_release(created);
+  }
+  return status;
+}
+
+hetra_graph *hetra_graph_retain(hetra_graph *graph) {
+  if (graph) hetra_reference_add(&graph->references);
+  return graph;
+}
+
+void hetra_graph_release(hetra_graph *graph) {
+  if (!graph || !hetra_reference_drop(&graph->references)) return;
+  hetra_future_table_destroy(graph->futures);
+  for (int32_t i = 0; i < graph->frame_count; i++)
+    free_frame(&graph->frames[i], graph->dag.event_count);
+  hetra_heap_free(graph->frames);
+  for (int lane = 0; lane < HETRA_LANES; lane++) hetra_stream_release(graph->lanes[lane]);
+  hetra_stream_release(graph->device_stream);
+  hetra_workspace_release(graph->workspace);
+  hetra_group_release(graph->group);
+  hetra_heap_free(graph->arguments);
+  hetra_dag_free(&graph->dag);
+  hetra_heap_free(graph);
+}
+
+hetra_status hetra_graph_get_info(const hetra_graph *graph, hetra_graph_info *info) {
+  HETRA_REQUIRE(graph);
+  hetra_graph_info ours = {.streams = !!graph->lanes[0] + !!graph->lanes[1],
+                           .events = graph->dag.event_count,
+                           .intermediate_bytes = graph->dag.arena_bytes};
+  return hetra_sized_write("hetra_graph_info", &ours, sizeof ours,
+                           HETRA_SIZE_THROUGH(hetra_graph_info, intermediate_bytes), info);
+}
+
+hetra_future_table *hetra_graph_futures(hetra_graph *graph) {
+  return graph ? graph->futures : NULL;
+}
