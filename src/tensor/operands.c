@@ -109,7 +109,8 @@ hetra_status hetra_operands_add(hetra_operands *operands, const char *name, cons
 hetra_status hetra_operands_add_alike(hetra_operands *operands, const char *name,
                                       const hetra_view *view, hetra_access access) {
   const hetra_operand *first = operands->list;
-  if (view && (view->dtype != first->view->dtype || !hetra_view_same_shape(first->view, view))) {
+  if (!view) return HETRA_INVALID("%s is missing", name);
+  if (view->dtype != first->view->dtype || !hetra_view_same_shape(first->view, view)) {
     int64_t count;
     HETRA_TRY(hetra_view_check_shape(name, view, &count));
     return HETRA_INVALID("%s is %s but %s is %s", name, hetra_view_describe(view).text, first->name,

@@ -1,4 +1,5 @@
 #include "support/mock_backend.h"
+#include "support/remote_backend.h"
 #include "support/streams.h"
 #include "support/tensors.h"
 
@@ -137,5 +138,51 @@ TEST(inputs_on_two_devices_or_a_stream_on_another_are_refused) {
   y.device = (hetra_device){x.device.type, 1};
   assert_invalid(accumulate(&x, &y, NULL), "y is on mock:1 but x is on mock:0");
   assert_true(hetra_device_equal(hetra_current_device(), hetra_cpu(0)));
+  hetra_stream_release(stream);
+}
+
+// y = x, where x is cast and both are strided. The host argument is cast and made dense too.
+static hetra_status assign(const hetra_view *x, const hetra_view *on_host, const hetra_view *y,
+                           hetra_stream *stream) {
+  HETRA_SCOPED_CASTS(casts);
+  HETRA_TRY(hetra_autocast_inputs(&casts, HETRA_CAST_F32, 2, (const hetra_view **[]){&on_host, &x},
+                                  stream));
+  HETRA_SCOPED_INPUT_GUARD(guard);
+  hetra_argument arguments[] = {
+      {"on_host", &on_host, DENSE}, {"x", &x, DENSE}, {"y", &y, DENSE | OUTPUT}};
+  HETRA_TRY(hetra_input_guard_enter(&guard, 3, arguments, stream));
+  assert_true(hetra_view_is_dense(x) && hetra_view_is_dense(y));
+  assert_true(*(float *)hetra_view_address(on_host) == 7);
+  HETRA_TRY(hetra_copy(x, y, NULL));
+  return hetra_input_guard_commit(&guard);
+}
+
+TEST(casts_and_copies_work_on_memory_that_the_host_cannot_read) {
+  hetra_device device = mock_register(remote_table(), 1);
+  hetra_stream *stream = NULL;
+  assert_ok(hetra_stream_create(device, 0, &stream));
+  hetra_tensor *x = NULL, *y = NULL, *on_host = constant_tensor(HETRA_F16, 2, 0);
+  HETRA_SCOPED_STREAM_GUARD(current);
+  assert_ok(hetra_stream_guard_enter(&current, stream));
+  assert_ok(hetra_tensor_create(device, HETRA_F16, 1, (int64_t[]){2}, &x));
+  assert_ok(hetra_tensor_create(device, HETRA_F32, 1, (int64_t[]){4}, &y));
+  hetra_stream_guard_leave(&current);
+  float result[4] = {0};
+  hetra_view seen = hetra_view_1d(result, HETRA_F32, 4), odd;
+  assert_ok(hetra_view_slice(hetra_tensor_view(y), 0, 1, 4, 2, &odd));
+  HETRA_SCOPED_AUTOCAST_GUARD(autocast);
+  assert_ok(hetra_autocast_enter(&autocast, (hetra_autocast_state){true, HETRA_F16, true}));
+  assert_ok(hetra_fill(7, hetra_tensor_view(x), stream));
+  assert_ok(hetra_copy(hetra_tensor_view(x), hetra_tensor_view(on_host), stream));
+  for (int cached = 0; cached < 2; cached++) {
+    assert_ok(hetra_fill(-1, hetra_tensor_view(y), stream));
+    assert_ok(assign(hetra_tensor_view(x), hetra_tensor_view(on_host), &odd, stream));
+    assert_ok(hetra_copy(hetra_tensor_view(y), &seen, stream));
+    assert_ok(hetra_stream_synchronize(stream));
+    assert_memory_equal(result, ((float[]){-1, 7, -1, 7}), sizeof result);
+  }
+  hetra_tensor_release(x);
+  hetra_tensor_release(y);
+  hetra_tensor_release(on_host);
   hetra_stream_release(stream);
 }

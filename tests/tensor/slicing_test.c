@@ -11,11 +11,11 @@ static hetra_view counting(int32_t rank, const int64_t *shape) {
 
 // Element `index` in row-major order.
 static int32_t element(const hetra_view *view, int64_t index) {
-  const int32_t *address = hetra_view_address(view);
+  int64_t position = view->offset / (int64_t)sizeof *numbers;
   for (int32_t i = view->rank - 1; i >= 0; index /= view->shape[i--]) {
-    address += index % view->shape[i] * view->strides[i];
+    position += index % view->shape[i] * view->strides[i];
   }
-  return *address;
+  return numbers[position];
 }
 
 static int64_t count_of(const hetra_view *view) {
