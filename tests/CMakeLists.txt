@@ -37,5 +37,12 @@ foreach(source ${test_sources})
                           " [[${CMAKE_CROSSCOMPILING_EMULATOR}]])\n")
 endforeach()
 
+# What python/test_timeline.py records and reads back.
+add_executable(timeline_scenes timeline/scenes.c)
+target_link_libraries(timeline_scenes PRIVATE hetra::hetra Threads::Threads)
+set_target_properties(timeline_scenes PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+hetra_warnings(timeline_scenes)
+add_dependencies(hetra_tests timeline_scenes)
+
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/discovery.cmake "${discovery}")
 set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY_DIR}/discovery.cmake)

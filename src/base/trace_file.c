@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -11,8 +12,8 @@
 // Every page size is a multiple of it.
 #define PAGE_BYTES 4096
 
-// The bytes whose locks mean something. Presence belongs to the open file, so that a forked child
-// inherits it; writing belongs to the process, so that it ends when the writer dies.
+// The bytes whose locks mean something. The locks belong to the open file, so they end with the
+// process but not when the program opens and closes the same path.
 enum { PRESENCE_BYTE, WRITING_BYTE };
 
 static int descriptor = -1;
@@ -23,16 +24,16 @@ static const char *system_error(void) {
   return strerror_r(errno, text, sizeof text);
 }
 
-static bool set_lock(int command, short type, off_t byte) {
+static bool set_lock(int file, short type, off_t byte) {
   struct flock range = {.l_type = type, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
-  return fcntl(descriptor, command, &range) == 0;
+  return fcntl(file, F_OFD_SETLK, &range) == 0;
 }
 
 // Polls, since a stopped process must not hold up the others for ever. It counts pauses rather than
 // watching the clock, which would also count the time for which this process was stopped.
 static const char *begin_writing(void) {
   int64_t waited = 0;
-  while (!set_lock(F_SETLK, F_WRLCK, WRITING_BYTE)) {
+  while (!set_lock(descriptor, F_WRLCK, WRITING_BYTE)) {
     if (errno != EAGAIN && errno != EACCES && errno != EINTR) return system_error();
     if (waited > 5 * HETRA_SECOND) return "another process has kept it locked for 5 seconds";
     int64_t pause = 20 * HETRA_MICROSECOND + hetra_min(waited / 4, 10 * HETRA_MILLISECOND);
@@ -42,7 +43,7 @@ static const char *begin_writing(void) {
   return NULL;
 }
 
-static void end_writing(void) { set_lock(F_SETLK, F_UNLCK, WRITING_BYTE); }
+static void end_writing(void) { set_lock(descriptor, F_UNLCK, WRITING_BYTE); }
 
 // A short write is not continued: at a limit on file sizes, that would raise SIGXFSZ.
 static const char *write_at(off_t offset, const char *bytes, size_t size) {
@@ -62,9 +63,9 @@ static const char *join(void) {
   if (!S_ISREG(opened.st_mode)) return "it is not a regular file";
   const char *problem = begin_writing();
   if (problem) return problem;
-  bool is_alone = set_lock(F_OFD_SETLK, F_WRLCK, PRESENCE_BYTE);
+  bool is_alone = set_lock(descriptor, F_WRLCK, PRESENCE_BYTE);
   if (is_alone) problem = start_afresh();
-  if (!problem && !set_lock(F_OFD_SETLK, F_RDLCK, PRESENCE_BYTE)) problem = system_error();
+  if (!problem && !set_lock(descriptor, F_RDLCK, PRESENCE_BYTE)) problem = system_error();
   end_writing();
   return problem;
 }
@@ -79,6 +80,23 @@ const char *hetra_trace_file_open(const char *path) {
   if (!problem) problem = join();
   if (problem) hetra_close(&descriptor);
   return problem;
+}
+
+// A program that closes every descriptor may since have given the number to a file of its own.
+static bool is_still_open(void) {
+  struct stat now;
+  return fstat(descriptor, &now) == 0 && now.st_dev == opened.st_dev && now.st_ino == opened.st_ino;
+}
+
+void hetra_trace_file_reopen(void) {
+  if (!is_still_open()) return;
+  char path[32];
+  snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
+  int own = open(path, O_RDWR | O_CLOEXEC);
+  if (own < 0 || !set_lock(own, F_RDLCK, PRESENCE_BYTE) || dup3(own, descriptor, O_CLOEXEC) < 0) {
+    hetra_close(&descriptor);
+  }
+  hetra_close(&own);
 }
 
 // Copies the lines for writing at `offset`, with spaces before any that would cross a page.
@@ -115,11 +133,7 @@ static const char *append_locked(const char *lines, size_t size) {
 }
 
 const char *hetra_trace_file_append(const char *lines, size_t size) {
-  // A program that closes every descriptor may since have given the number to a file of its own.
-  struct stat now;
-  if (fstat(descriptor, &now) != 0 || now.st_dev != opened.st_dev || now.st_ino != opened.st_ino) {
-    return "the program has closed its descriptor";
-  }
+  if (!is_still_open()) return "this process no longer has it open";
   const char *problem = begin_writing();
   if (problem) return problem;
   problem = append_locked(lines, size);

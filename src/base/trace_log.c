@@ -83,6 +83,7 @@ __attribute__((destructor)) static void flush_at_exit(void) {
 static void start_anew_in_child(void) {
   used = 0;
   has_flusher = false;
+  if (is_on()) hetra_trace_file_reopen();
 }
 
 static void decide(void) {

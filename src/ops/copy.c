@@ -89,5 +89,5 @@ hetra_status hetra_copy(const hetra_view *input, const hetra_view *output, hetra
   if (across || !hetra_has_kernel(stream, kernel.kind)) {
     return copy_without_kernel(&kernel, &operands, stream);
   }
-  return stream->table->kernel_launch(stream->native, &kernel);
+  return hetra_queue_kernel(stream, &kernel);
 }

@@ -1,13 +1,26 @@
 #include "ops/launch.h"
 
 #include "ops/staging.h"
+#include "runtime/trace.h"
 
 hetra_status hetra_launch(const hetra_kernel *kernel, const hetra_operands *operands,
                           hetra_stream *stream) {
   HETRA_TRY(hetra_operands_use(operands, &stream));
   if (operands->list[0].extent.count == 0) return HETRA_OK;
   if (!hetra_has_kernel(stream, kernel->kind)) return hetra_stage(kernel, operands, stream);
+  return hetra_queue_kernel(stream, kernel);
+}
+
+static hetra_status call_slot(hetra_stream *stream, const void *kernel) {
   return stream->table->kernel_launch(stream->native, kernel);
+}
+
+hetra_status hetra_traced_kernel(hetra_stream *stream, const hetra_kernel *kernel) {
+  const hetra_view *first = kernel->operands[0];
+  int64_t elements = 1;
+  for (int32_t i = 0; i < first->rank; i++) elements *= first->shape[i];
+  hetra_slice slice = {"kernel", hetra_kernel_name(kernel->kind), {{"elements", elements}}};
+  return hetra_traced_work(stream, &slice, call_slot, kernel);
 }
 
 const char *hetra_kernel_name(hetra_kernel_kind kind) {

@@ -2,6 +2,7 @@
 
 #include "hetra/memory.h"
 #include "ops/launch.h"
+#include "runtime/trace.h"
 
 #define SMALL_GAP 256  // bytes that cost less to move than a copy costs to queue
 #define FEW_RUNS 8     // that cost less to queue than a kernel and its scratch memory
@@ -62,12 +63,29 @@ bool hetra_mirror_matches(const hetra_mirror *mirror, const hetra_view *view) {
   return same;
 }
 
+typedef struct byte_copy {
+  hetra_copy_kind kind;
+  void *to, *from;
+  int64_t to_offset, from_offset, size;
+} byte_copy;
+
+static hetra_status queue_copy(hetra_stream *stream, const void *argument) {
+  const byte_copy *copy = argument;
+  return stream->table->copy(stream->native, copy->kind, copy->to, copy->to_offset, copy->from,
+                             copy->from_offset, copy->size);
+}
+
 static hetra_status copy_bytes(hetra_stream *stream, hetra_copy_kind kind, void *device,
                                int64_t device_offset, void *other, int64_t offset, int64_t size) {
-  return kind == HETRA_COPY_DEVICE_TO_HOST
-             ? stream->table->copy(stream->native, kind, other, offset, device, device_offset, size)
-             : stream->table->copy(stream->native, kind, device, device_offset, other, offset,
-                                   size);
+  byte_copy copy = kind == HETRA_COPY_DEVICE_TO_HOST
+                       ? (byte_copy){kind, other, device, offset, device_offset, size}
+                       : (byte_copy){kind, device, other, device_offset, offset, size};
+  if (!hetra_tracing()) return queue_copy(stream, &copy);
+  static const char *const names[] = {[HETRA_COPY_HOST_TO_DEVICE] = "copy to device",
+                                      [HETRA_COPY_DEVICE_TO_HOST] = "copy to host",
+                                      [HETRA_COPY_WITHIN_DEVICE] = "copy within device"};
+  return hetra_traced_work(stream, &(hetra_slice){"copy", names[kind], {{"bytes", size}}},
+                           queue_copy, &copy);
 }
 
 static hetra_status transfer_runs(const hetra_mirror *mirror, hetra_copy_kind kind, void *data,
@@ -98,9 +116,9 @@ static hetra_status transfer_packed(const hetra_mirror *mirror, hetra_copy_kind 
   const hetra_kernel gather = {HETRA_KERNEL_COPY, {&original, &packed}};
   const hetra_kernel scatter = {HETRA_KERNEL_COPY, {&packed, &original}};
   bool to_host = kind == HETRA_COPY_DEVICE_TO_HOST;
-  if (to_host) HETRA_TRY(stream->table->kernel_launch(stream->native, &gather));
+  if (to_host) HETRA_TRY(hetra_queue_kernel(stream, &gather));
   HETRA_TRY(copy_bytes(stream, kind, scratch->data, scratch->offset, data, offset, mirror->size));
-  return to_host ? HETRA_OK : stream->table->kernel_launch(stream->native, &scatter);
+  return to_host ? HETRA_OK : hetra_queue_kernel(stream, &scatter);
 }
 
 hetra_status hetra_mirror_transfer(const hetra_mirror *mirror, hetra_copy_kind kind, void *data,

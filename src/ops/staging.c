@@ -91,7 +91,8 @@ static hetra_status submit(const hetra_kernel *kernel, stage *all, hetra_stream 
     const staged *entry = find(all, kernel->operands[i]);
     task.views[i] = entry ? entry->mirror.view : *kernel->operands[i];
   }
-  return hetra_stream_submit(stream, (hetra_task){.run = run_on_host}, &task, sizeof task);
+  return hetra_stream_submit_named(stream, hetra_kernel_name(kernel->kind),
+                                   (hetra_task){.run = run_on_host}, &task, sizeof task);
 }
 
 static hetra_status queue(const hetra_kernel *kernel, stage *all, hetra_stream *stream) {

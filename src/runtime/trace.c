@@ -115,10 +115,10 @@ static void draw_record(void *argument, hetra_status outcome) {
 
 // The slice is ended whatever happens, and the status and message are those of the work.
 static hetra_status queue_between_marks(hetra_stream *stream, const hetra_slice *slice,
-                                        hetra_host_function queue, void *argument,
+                                        hetra_queuer queue, const void *argument,
                                         hetra_trace_point *point) {
   hetra_status status = queue_mark(stream, draw_begin, slice, NULL);
-  if (status == HETRA_OK) status = queue(argument);
+  if (status == HETRA_OK) status = queue(stream, argument);
   hetra_failure *failure = status == HETRA_OK ? NULL : hetra_failure_capture(status);
   hetra_ignore(queue_mark(stream, draw_end, NULL, point));
   status = hetra_failure_raise(failure);
@@ -253,11 +253,22 @@ hetra_status hetra_traced_submit(hetra_stream *stream, const char *name, hetra_t
                                       &packet, sizeof packet.traced + (size_t)carried);
 }
 
-hetra_status hetra_traced_work(hetra_stream *stream, const hetra_slice *slice,
-                               hetra_host_function queue, void *argument) {
+typedef struct inline_work {
+  hetra_stream *stream;
+  hetra_queuer queue;
+  const void *argument;
+} inline_work;
+
+static hetra_status do_inline(void *argument) {
+  inline_work *work = argument;
+  return work->queue(work->stream, work->argument);
+}
+
+hetra_status hetra_traced_work(hetra_stream *stream, const hetra_slice *slice, hetra_queuer queue,
+                               const void *argument) {
   if (!stream->is_inline) return queue_between_marks(stream, slice, queue, argument, NULL);
   HETRA_TRY(settle(stream));
-  return hetra_trace_call(slice, queue, argument);
+  return hetra_trace_call(slice, do_inline, &(inline_work){stream, queue, argument});
 }
 
 static hetra_status synchronize(void *argument) {
@@ -287,34 +298,33 @@ hetra_trace_point *hetra_trace_point_record(hetra_stream *stream) {
   return point;
 }
 
-typedef struct event_call {
-  const hetra_backend *table;
-  void *stream, *event;
-  hetra_trace_point *point;
-} event_call;
-
-static hetra_status queue_wait(void *argument) {
-  event_call *call = argument;
-  return call->table->stream_wait_event(call->stream, call->event);
+static hetra_status queue_wait(hetra_stream *stream, const void *event) {
+  return stream->table->stream_wait_event(stream->native, *(void *const *)event);
 }
 
 hetra_status hetra_traced_wait_event(hetra_stream *stream, void *event, hetra_trace_point *point) {
-  event_call call = {stream->table, stream->native, event, point};
-  if (!stream->is_inline) return queue_between_marks(stream, &event_wait, queue_wait, &call, point);
+  if (!stream->is_inline)
+    return queue_between_marks(stream, &event_wait, queue_wait, &event, point);
   await_inline(point);
-  return queue_wait(&call);
+  return queue_wait(stream, &event);
 }
 
+typedef struct host_wait {
+  const hetra_backend *table;
+  void *event;
+  hetra_trace_point *point;
+} host_wait;
+
 static hetra_status wait_on_host(void *argument) {
-  event_call *call = argument;
-  hetra_status status = call->table->event_synchronize(call->event);
-  arrive(hetra_track_current(), call->point);
+  host_wait *wait = argument;
+  hetra_status status = wait->table->event_synchronize(wait->event);
+  arrive(hetra_track_current(), wait->point);
   return status;
 }
 
 hetra_status hetra_traced_event_synchronize(const hetra_backend *table, void *event,
                                             hetra_trace_point *point) {
-  return hetra_trace_call(&event_wait, wait_on_host, &(event_call){table, NULL, event, point});
+  return hetra_trace_call(&event_wait, wait_on_host, &(host_wait){table, event, point});
 }
 
 // ---- Ranges in stream order

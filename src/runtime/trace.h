@@ -13,9 +13,11 @@
 HETRA_MUST_CHECK hetra_status hetra_traced_submit(hetra_stream *stream, const char *name,
                                                   hetra_task task, void *argument, size_t size);
 
+typedef hetra_status (*hetra_queuer)(hetra_stream *stream, const void *argument);
+
 // Calls `queue`, and draws the work that it queues on the stream as one slice.
 HETRA_MUST_CHECK hetra_status hetra_traced_work(hetra_stream *stream, const hetra_slice *slice,
-                                                hetra_host_function queue, void *argument);
+                                                hetra_queuer queue, const void *argument);
 
 HETRA_MUST_CHECK hetra_status hetra_traced_synchronize(hetra_stream *stream);
 
