@@ -1,5 +1,6 @@
 // Blocks: allocating from the cache and freeing into it. Neither calls the heap or the driver
-// unless asynchronous streams are involved.
+// unless asynchronous streams are involved. The common paths pass the kind of pool as a constant,
+// so that each is compiled with its own rules and fixed addresses for its statistics.
 #include "memory/allocator.h"
 
 #include "base/heap.h"
@@ -27,18 +28,19 @@ HETRA_INLINE void absorb_above(hetra_allocator *allocator, hetra_block *block) {
   allocator->spares = above;
 }
 
-HETRA_INLINE void request_free(hetra_allocator *allocator, const hetra_block *block) {
+HETRA_INLINE void request_free(hetra_allocator *allocator, const hetra_block *block,
+                               hetra_pool_kind kind) {
   hetra_tallies *tallies = &allocator->tallies;
-  hetra_tally_lower(&tallies->allocation, block->kind, 1);
-  hetra_tally_lower(&tallies->allocated_bytes, block->kind, block->size);
-  if (block->oversize) hetra_tally_lower(&tallies->oversize_allocations, block->kind, 1);
+  hetra_tally_lower(&tallies->allocation, kind, 1);
+  hetra_tally_lower(&tallies->allocated_bytes, kind, block->size);
+  if (block->oversize) hetra_tally_lower(&tallies->oversize_allocations, kind, 1);
   note(allocator, HETRA_ACTION_FREE_REQUESTED, block);
   if (hetra_tracing()) hetra_allocator_trace(allocator);
 }
 
-HETRA_INLINE void complete_free(hetra_allocator *allocator, hetra_block *block) {
+HETRA_INLINE void complete_free(hetra_allocator *allocator, hetra_block *block,
+                                hetra_pool_kind kind) {
   hetra_tallies *tallies = &allocator->tallies;
-  hetra_pool_kind kind = block->kind;
   hetra_pool *pool = &block->lane->pools[kind];
   int64_t size = block->size, merged = 0;
   note(allocator, HETRA_ACTION_FREE_COMPLETED, block);
@@ -74,7 +76,8 @@ HETRA_INLINE void complete_free(hetra_allocator *allocator, hetra_block *block) 
 static HETRA_NOINLINE hetra_fence *complete_passed(hetra_allocator *allocator) {
   hetra_fence *passed = hetra_pending_take_passed(&allocator->pending);
   for (hetra_fence *fence = passed; fence; fence = fence->next) {
-    if (--fence->block->fence_count == 0) complete_free(allocator, fence->block);
+    if (--fence->block->fence_count == 0)
+      complete_free(allocator, fence->block, fence->block->kind);
   }
   return passed;
 }
@@ -104,10 +107,10 @@ static HETRA_NOINLINE void free_after_uses(hetra_allocator *allocator, hetra_blo
     *list = fence;
   }
   hetra_lock_acquire(&allocator->lock);
-  request_free(allocator, block);
+  request_free(allocator, block, block->kind);
   block->state = HETRA_BLOCK_PENDING;
   allocator->pending.frees++;
-  if (!placed) complete_free(allocator, block);
+  if (!placed) complete_free(allocator, block, block->kind);
   for (hetra_fence *next; placed; placed = next) {
     next = placed->next;
     placed->block = block;
@@ -139,8 +142,13 @@ void hetra_free(hetra_allocation *allocation) {
     return;
   }
   hetra_lock_acquire(&allocator->lock);
-  request_free(allocator, block);
-  complete_free(allocator, block);
+  if (block->kind == HETRA_SMALL_POOL) {
+    request_free(allocator, block, HETRA_SMALL_POOL);
+    complete_free(allocator, block, HETRA_SMALL_POOL);
+  } else {
+    request_free(allocator, block, HETRA_LARGE_POOL);
+    complete_free(allocator, block, HETRA_LARGE_POOL);
+  }
   hetra_lock_release(&allocator->lock);
 }
 
@@ -166,10 +174,10 @@ HETRA_INLINE void split(hetra_allocator *allocator, hetra_pool *pool, hetra_bloc
 }
 
 // Needs a spare block.
-HETRA_INLINE hetra_block *take(hetra_lane *lane, const hetra_request *request) {
+HETRA_INLINE hetra_block *take(hetra_lane *lane, const hetra_request *request,
+                               hetra_pool_kind kind) {
   hetra_allocator *allocator = lane->allocator;
   hetra_tallies *tallies = &allocator->tallies;
-  hetra_pool_kind kind = request->kind;
   hetra_pool *pool = &lane->pools[kind];
   hetra_block *block = hetra_pool_find(pool, kind, request->size);
   if (HETRA_UNLIKELY(!block)) return NULL;
@@ -210,7 +218,7 @@ hetra_status hetra_lane_allocate(hetra_lane *lane, const hetra_request *request,
   hetra_allocator *allocator = lane->allocator;
   if (!allocator->spares) allocator->spares = HETRA_NEW(hetra_block);
   if (!allocator->spares) return HETRA_ERROR_OUT_OF_MEMORY;
-  *block = take(lane, request);
+  *block = take(lane, request, request->kind);
   return HETRA_OK;
 }
 
@@ -235,7 +243,8 @@ HETRA_INLINE hetra_status allocate_block(hetra_allocator *allocator, const hetra
   }
   *block = NULL;
   if (HETRA_LIKELY(lane && allocator->spares)) {
-    *block = take(lane, request);
+    *block = request->kind == HETRA_SMALL_POOL ? take(lane, request, HETRA_SMALL_POOL)
+                                               : take(lane, request, HETRA_LARGE_POOL);
   } else if (lane) {
     status = hetra_lane_allocate(lane, request, block);
   }
