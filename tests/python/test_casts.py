@@ -31,7 +31,9 @@ class View(ctypes.Structure):
 
 def view_of(tensor):
     shape, strides = tuple(tensor.shape), tensor.stride()
-    view = View(tensor.data_ptr(), 0, None, (0, 0), DTYPES[tensor.dtype], len(shape), shape, strides)
+    view = View(
+        tensor.data_ptr(), 0, None, (0, 0), DTYPES[tensor.dtype], len(shape), shape, strides
+    )
     return ctypes.byref(view)
 
 

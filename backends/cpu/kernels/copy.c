@@ -73,10 +73,19 @@ static void copy_tile(const plan *p, char *to, char *from, axis along, axis acro
   }
 }
 
+static void prefetch_rows(const char *first, int64_t rows, int64_t pitch, int64_t bytes) {
+  for (int64_t i = 0; i < rows; i++) {
+    for (int64_t j = 0; j < bytes; j += 64) hetra_prefetch((uintptr_t)(first + i * pitch + j));
+  }
+}
+
 // Through a buffer, so that both sides move whole cache lines, whatever their strides do to the
 // cache's sets.
 static void transpose_tile(const plan *p, char *to, char *from, axis along, axis across) {
   alignas(64) char buffer[TILE_ROWS * TILE_BYTES];
+  // The rows are too short and too far apart for the processor to fetch ahead by itself.
+  prefetch_rows(from, along.size, along.from, across.size * p->from_size);
+  prefetch_rows(to, across.size, across.to, along.size * p->to_size);
   hetra_transpose((hetra_strip){buffer, TILE_BYTES}, (hetra_strip){from, along.from}, along.size,
                   across.size, p->from_size);
   along.from = p->from_size;

@@ -29,15 +29,21 @@ HETRA_INLINE floats squared_radius(words random) {
   return exponent * -1.38629436F + s * (-4.00000048F + t * (-1.33304524F + t * -0.825900674F));
 }
 
-// The sine and cosine of x quarter turns, for x in [-1, 1], as Chebyshev interpolants in t = x².
-HETRA_INLINE floats sine(floats x, floats t) {
-  floats tail = 0.0796899199F + t * (-0.00467414362F + t * 0.000151671702F);
-  return x * (1.57079637F + t * (-0.645963788F + t * tail));
+// Estrin's form, whose chain of dependent steps is shorter than Horner's.
+HETRA_INLINE floats quartic(floats t, const float c[5]) {
+  floats square = t * t;
+  return c[0] + t * c[1] + square * (c[2] + t * c[3] + square * c[4]);
 }
 
-HETRA_INLINE floats cosine(floats t) {
-  floats tail = 0.253650665F + t * (-0.0208105147F + t * 0.000858134474F);
-  return 0.99999994F + t * (-1.23369825F + t * tail);
+// The sine and cosine of x quarter turns, for x in [-1, 1], as Chebyshev interpolants in x².
+HETRA_INLINE floats sine(floats x) {
+  const float c[] = {1.57079637F, -0.645963788F, 0.0796899199F, -0.00467414362F, 0.000151671702F};
+  return x * quartic(x * x, c);
+}
+
+HETRA_INLINE floats cosine(floats x) {
+  const float c[] = {0.99999994F, -1.23369825F, 0.253650665F, -0.0208105147F, 0.000858134474F};
+  return quartic(x * x, c);
 }
 
 // Box and Muller's transform of each pair of words. It takes two passes, since the processor cannot
@@ -53,9 +59,9 @@ static void draw_normal(const hetra_draw *draw, char *data, int64_t count) {
     // An angle in the left half of the circle becomes its opposite, with a negative radius.
     words angle = load_words(at + VECTOR_BYTES), on_left = (angle + 0x40000000) & SIGN_BIT;
     floats radius = (floats)((words)square_root((floats)load_words(at)) ^ on_left);
-    floats x = to_floats(angle << 1) * 0x1p-31F, t = x * x;
-    words first = (words)(mean + radius * cosine(t) * deviation);
-    words second = (words)(mean + radius * sine(x, t) * deviation);
+    floats x = to_floats(angle << 1) * 0x1p-31F;
+    words first = (words)(mean + radius * cosine(x) * deviation);
+    words second = (words)(mean + radius * sine(x) * deviation);
     store_words(at, zip_low(first, second));
     store_words(at + VECTOR_BYTES, zip_high(first, second));
   }

@@ -6,7 +6,7 @@
 #include "hetra/kernel.h"
 
 // Random routines work in whole multiples of this many elements.
-#define HETRA_DRAW_GRAIN 64
+#define HETRA_DRAW_GRAIN 128
 
 // Memory is packed. All but `row` leave the floating-point mode to their caller.
 typedef struct hetra_isa {

@@ -7,7 +7,8 @@
 
 #define PHILOX_ROUNDS 10
 #define COUNTERS (LANES / 2)  // in a vector
-#define TOGETHER 2            // vectors in flight, to cover the multiplier's latency
+// Vectors in flight, to cover the multiplier's latency, as far as the registers allow.
+#define TOGETHER (LANES == 16 ? 4 : 2)
 
 #define EACH_TOGETHER _Pragma("GCC unroll 4") for (int64_t j = 0; j < TOGETHER; j++)
 
