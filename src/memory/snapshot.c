@@ -54,6 +54,8 @@ static void add_block(hetra_report *report, const hetra_block *block) {
 }
 
 static void add_segment(hetra_report *report, int32_t device, const hetra_segment *segment) {
+  uint64_t stream = stream_number(segment->first->lane->stream);
+  const char *type = segment->first->kind == HETRA_SMALL_POOL ? "small" : "large";
   int64_t allocated = 0, active = 0, requested = 0;
   for (const hetra_block *block = segment->first; block; block = block->above) {
     if (!is_active(block)) continue;
@@ -68,9 +70,8 @@ static void add_segment(hetra_report *report, int32_t device, const hetra_segmen
                    ", \"requested_size\": %" PRId64 ", \"stream\": %" PRIu64
                    ", \"segment_type\": \"%s\", \"segment_pool_id\": [0, 0]"
                    ", \"is_expandable\": false, \"frames\": [], \"blocks\": [",
-                   device, segment->address, segment->size, allocated, active, requested,
-                   stream_number(segment->first->lane->stream),
-                   segment->first->kind == HETRA_SMALL_POOL ? "small" : "large");
+                   device, segment->address, segment->size, allocated, active, requested, stream,
+                   type);
   for (const hetra_block *block = segment->first; block; block = block->above) {
     add_block(report, block);
   }
