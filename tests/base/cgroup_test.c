@@ -1,4 +1,4 @@
-// CPU quotas, read from made-up /proc and cgroup trees.
+// CPU quotas and memory limits, read from made-up /proc and cgroup trees.
 #include "base/cgroup.h"
 
 #include <ftw.h>
@@ -84,4 +84,32 @@ TEST(missing_or_malformed_files_mean_no_quota) {
     put("proc/mountinfo", *mount);
     assert_int_equal(hetra_cgroup_cpus("proc"), INT64_MAX);
   }
+}
+
+TEST(version_2_memory_is_the_least_left_at_any_level_and_cached_files_are_free) {
+  make_tree("0::/pods/mine\n", "30 1 0:26 / v2 rw - cgroup2 cgroup2 rw\n");
+  put("v2/pods/mine/memory.max", "max\n");
+  put("v2/pods/mine/memory.current", "700\n");
+  assert_int_equal(hetra_cgroup_memory_limit("proc"), INT64_MAX);
+  assert_int_equal(hetra_cgroup_memory_left("proc"), INT64_MAX);
+  put("v2/pods/mine/memory.max", "1000\n");
+  put("v2/pods/mine/memory.stat", "anon 500\nfile 200\ninactive_file 120\nactive_file 30\n");
+  assert_int_equal(hetra_cgroup_memory_left("proc"), 450);
+  put("v2/pods/memory.max", "5000\n");
+  put("v2/pods/memory.current", "4900\n");
+  assert_int_equal(hetra_cgroup_memory_limit("proc"), 1000);
+  assert_int_equal(hetra_cgroup_memory_left("proc"), 100);
+  put("v2/pods/memory.current", "5200\n");
+  assert_int_equal(hetra_cgroup_memory_left("proc"), 0);
+}
+
+TEST(version_1_memory_counts_the_groups_below_and_a_huge_limit_is_none) {
+  make_tree("4:memory:/job\n", "32 1 0:28 / v1 rw - cgroup cgroup rw,memory\n");
+  put("v1/job/memory.limit_in_bytes", "9223372036854771712\n");
+  put("v1/job/memory.usage_in_bytes", "700\n");
+  assert_int_equal(hetra_cgroup_memory_limit("proc"), INT64_MAX);
+  put("v1/job/memory.limit_in_bytes", "1000\n");
+  put("v1/job/memory.stat", "inactive_file 1\ntotal_inactive_file 100\ntotal_active_file 50\n");
+  assert_int_equal(hetra_cgroup_memory_limit("proc"), 1000);
+  assert_int_equal(hetra_cgroup_memory_left("proc"), 450);
 }

@@ -224,3 +224,31 @@ TEST(an_event_is_made_at_its_first_record_and_stays_with_that_device) {
   hetra_event_release(event);
   assert_int_equal(mock.live_events, 0);
 }
+
+TEST(events_back_to_back_give_the_same_time_twice_and_never_a_negative_one) {
+  hetra_stream *streams[] = {NULL, new_stream()};
+  hetra_event *start = new_event(HETRA_EVENT_TIMING), *end = new_event(HETRA_EVENT_BACKEND_DEFAULT);
+  double first, second;
+  assert_fails(hetra_event_elapsed(start, end, &first), HETRA_ERROR_INVALID_STATE, "recorded");
+  for (int i = 0; i < 200; i++) {
+    assert_ok(hetra_event_record(start, streams[i % 2]));
+    assert_ok(hetra_event_record(end, streams[i % 2]));
+    assert_ok(hetra_event_synchronize(end));
+    assert_ok(hetra_event_elapsed(start, end, &first));
+    assert_ok(hetra_event_synchronize(end));
+    assert_ok(hetra_event_elapsed(start, end, &second));
+    assert_true(first >= 0 && first == second);
+  }
+  hetra_event_release(start);
+  hetra_event_release(end);
+  hetra_stream_release(streams[1]);
+}
+
+TEST(event_flags_that_contradict_each_other_are_refused) {
+  hetra_event *event = NULL;
+  assert_invalid(hetra_event_create(HETRA_EVENT_INTERPROCESS | HETRA_EVENT_TIMING, &event),
+                 "TIMING");
+  assert_invalid(hetra_event_create(HETRA_EVENT_BACKEND_DEFAULT | HETRA_EVENT_BLOCKING, &event),
+                 "BACKEND_DEFAULT");
+  assert_null(event);
+}
