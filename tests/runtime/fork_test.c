@@ -7,6 +7,11 @@
 #include "support/ranks.h"
 #include "support/streams.h"
 
+__attribute__((weak)) void __asan_init(void);
+__attribute__((weak)) void __tsan_init(void);
+#define UNDER(sanitizer) (__##sanitizer##_init != NULL)
+#define NO_THREADS_AFTER_FORK "ThreadSanitizer lets no child of a threaded process start a thread"
+
 // True in a new child; false in the parent, once that child has succeeded.
 static bool enter_child(void) {
   pid_t child = fork();
@@ -31,6 +36,12 @@ static void assert_stream_works(hetra_stream *stream) {
   assert_ok(hetra_stream_launch(stream, increment, &ran));
   assert_ok(hetra_stream_synchronize(stream));
   assert_int_equal(ran, 1);
+}
+
+// The worker is started first, since a fork that caught it in a sanitizer's allocator would hang.
+static void hold_up(hetra_stream *stream, gate *closed) {
+  assert_stream_works(stream);
+  block_until_open(stream, closed);
 }
 
 static void use_new_things(void) {
@@ -60,6 +71,7 @@ TEST(a_child_forked_before_first_use_works_and_so_does_its_parent) {
 }
 
 TEST(an_idle_stream_and_a_finished_event_carry_on_in_the_child) {
+  if (UNDER(tsan)) skip_because(NO_THREADS_AFTER_FORK);
   hetra_stream *stream = new_stream();
   hetra_event *event = new_event(0);
   assert_stream_works(stream);
@@ -79,13 +91,14 @@ TEST(an_idle_stream_and_a_finished_event_carry_on_in_the_child) {
 }
 
 TEST(queued_work_stays_with_the_parent_and_whatever_waits_for_it_in_the_child_fails) {
+  if (UNDER(tsan)) skip_because(NO_THREADS_AFTER_FORK);
   hetra_stream *stream, *dropped = new_stream();
   hetra_event *event = new_event(0);
   atomic_int *ran = shared_zeroed(sizeof *ran);
   gate closed = 0;
   assert_ok(hetra_pool_stream(hetra_cpu(0), 0, &stream));
-  block_until_open(stream, &closed);
-  block_until_open(dropped, &closed);
+  hold_up(stream, &closed);
+  hold_up(dropped, &closed);
   assert_ok(hetra_stream_launch(stream, increment, ran));
   assert_ok(hetra_event_record(event, stream));
   assert_ok(hetra_stream_wait_event(NULL, event));
@@ -121,7 +134,7 @@ TEST(an_inherited_interprocess_event_still_follows_the_parent) {
   hetra_stream *stream = new_stream();
   hetra_event *event = new_event(HETRA_EVENT_INTERPROCESS);
   gate *closed = shared_zeroed(sizeof *closed);
-  block_until_open(stream, closed);
+  hold_up(stream, closed);
   assert_ok(hetra_event_record(event, stream));
   IN_A_CHILD({
     assert_false(event_is_done(event));
@@ -152,9 +165,7 @@ static void *take_every_lock(void *argument) {
 }
 
 TEST(no_lock_that_another_thread_holds_at_the_fork_stops_the_child) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-  skip_because("a sanitizer's own locks are not held across fork");
-#endif
+  if (UNDER(asan) || UNDER(tsan)) skip_because("a sanitizer's own locks are not held across fork");
   traffic t = {new_stream(), new_event(0)};
   pthread_t threads[2];
   FOR_EACH (thread, threads) *thread = start_thread(take_every_lock, &t);
@@ -182,14 +193,13 @@ static hetra_status fork_and_return(void *child) {
 }
 
 TEST(a_child_that_returns_from_the_task_that_forked_it_runs_no_later_work) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-  skip_because("a sanitizer expects a process to end on its main thread");
-#endif
+  if (UNDER(asan) || UNDER(tsan))
+    skip_because("a sanitizer expects a process to end on its main thread");
   hetra_stream *stream = new_stream();
   atomic_int *ran = shared_zeroed(sizeof *ran);
   gate closed = 0;
   pid_t child;
-  block_until_open(stream, &closed);
+  hold_up(stream, &closed);
   assert_ok(hetra_stream_launch(stream, fork_and_return, &child));
   assert_ok(hetra_stream_launch(stream, increment, ran));
   open_gate(&closed);
@@ -221,7 +231,7 @@ TEST(a_back_end_that_was_started_refuses_the_child_unless_it_survives_fork) {
 static void meddle_from_a_child(member *self) {
   hetra_stream *stream = new_stream();
   gate closed = 0;
-  block_until_open(stream, &closed);
+  hold_up(stream, &closed);
   assert_ok(hetra_barrier(self->group, stream));
   IN_A_CHILD({
     hetra_group *subgroup;

@@ -36,9 +36,7 @@ static struct sigaction fault_handlers[COUNT_OF(faults)];
 
 HETRA_API const char *__tsan_default_options(void);
 HETRA_API const char *__ubsan_default_options(void);
-const char *__tsan_default_options(void) {
-  return "halt_on_error=1:atexit_sleep_ms=0:die_after_fork=0";
-}
+const char *__tsan_default_options(void) { return "halt_on_error=1:atexit_sleep_ms=0"; }
 const char *__ubsan_default_options(void) { return "halt_on_error=1:print_stacktrace=1"; }
 
 void register_test(const char *name, void (*body)(void), int flags) {
