@@ -141,6 +141,16 @@ def test_ranks_of_any_launcher_share_the_file_and_a_rerun_replaces_it(scenes, pa
         check_late_rank(Timeline(path))
 
 
+def test_a_receive_shows_its_wait_for_the_sender(play):
+    timeline = play("late_sender", ranks=2)
+    [send] = timeline.named("send of f32[1, 4] to rank 0", "rank 1")
+    [receive] = timeline.named("receive of f32[1, 4] from rank 1", "rank 0")
+    assert {(each.track, each.category) for each in (send, receive)} == {("transfers", "message")}
+    wait = receive.children[0]
+    assert wait.name == "wait for peer"
+    assert wait.start < send.start < wait.end
+
+
 def test_ranks_that_are_threads_name_their_tracks(play):
     timeline = play("thread_ranks", uuid.uuid4().hex)
     assert list(timeline.processes.values()) == ["timeline_scenes"]

@@ -205,6 +205,23 @@ static void late_rank(void) {
   _exit(0);
 }
 
+static void late_sender(void) {
+  hetra_group *group;
+  float values[4] = {0};
+  hetra_view view = hetra_view_1d(values, HETRA_F32, 4);
+  hetra_stream *stream = stream_named("transfers");
+  CHECK(hetra_group_create(NULL, &group));
+  if (hetra_group_rank(group) == 1) {
+    CHECK(await_in_file("wait for peer"));
+    CHECK(hetra_send(group, &view, 0, 5, stream));
+  } else {
+    CHECK(hetra_receive(group, &view, 1, 5, NULL, stream));
+  }
+  CHECK(hetra_stream_synchronize(stream));
+  hetra_stream_release(stream);
+  hetra_group_release(group);
+}
+
 static void killed_rank(void) {
   hetra_group *group;
   CHECK(hetra_group_create(NULL, &group));
@@ -309,6 +326,7 @@ int main(int count, char **arguments) {
                 SCENE(inherited_failure),
                 SCENE(memory),
                 SCENE(late_rank),
+                SCENE(late_sender),
                 SCENE(killed_rank),
                 SCENE(thread_ranks),
                 SCENE(one_range),
