@@ -3,9 +3,11 @@ option(HETRA_HWLOC "Let `hetra run` find cores and NUMA nodes with hwloc, if it 
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
+file(GLOB check_sources CONFIGURE_DEPENDS check/*.c)
 add_executable(hetra_cli
   arguments.c
   info.c
+  json.c
   main.c
   run.c
   bench/command.c
@@ -14,6 +16,7 @@ add_executable(hetra_cli
   bench/problem.c
   bench/reference.c
   bench/sweep.c
+  ${check_sources}
   launch/keeper.c
   launch/launch.c
   launch/placement.c

@@ -9,6 +9,7 @@
 int info_command(int argc, char **argv);
 int run_command(int argc, char **argv);
 int bench_command(int argc, char **argv);
+int check_command(int argc, char **argv);
 
 // The exit status for `status`, after printing the library's message if it is a failure.
 int exit_status(hetra_status status);

@@ -1,4 +1,5 @@
 // hetra info: what the library finds on this machine.
+#include <hetra/backend.h>
 #include <hetra/hetra.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -6,111 +7,185 @@
 
 #include "arguments.h"
 #include "commands.h"
+#include "json.h"
 
 static const char help[] =
     "usage: hetra info [--json]\n"
     "\n"
-    "Shows the library's version, the CPU kernels' instruction set, the back ends and the\n"
-    "devices. HETRA_ISA forces an instruction set.\n"
+    "Shows the library's version, the CPU kernels' instruction set, the back ends, the devices,\n"
+    "and the modules with the reason why any was refused. HETRA_ISA forces an instruction set.\n"
+    "HETRA_MODULE_PATH lists further folders of modules.\n"
     "\n"
     "      --json  print one JSON object\n"
     "  -h, --help  show this text\n";
 
+typedef struct names {
+  int count;
+  const char *items[64];
+} names;
+
+typedef struct backend_facts {
+  hetra_backend_info info;
+  names staged_kernels;
+} backend_facts;
+
+typedef struct device_facts {
+  hetra_label label;
+  hetra_device_properties properties;
+  int64_t free_memory;
+  names dtypes;
+  char error[512];  // if it is not empty, the driver refused and only the label is known
+} device_facts;
+
 // Gathered before anything is printed, so that a failure leaves no half of a JSON object.
 typedef struct inventory {
   const char *isa;
-  int32_t backend_count;
-  int32_t device_count;
-  hetra_backend_info backends[HETRA_MAX_DEVICE_TYPES];
-  struct {
-    hetra_label label;
-    hetra_device_properties properties;
-  } devices[HETRA_MAX_DEVICE_TYPES * HETRA_MAX_DEVICES];
+  int32_t backend_count, device_count, module_count;
+  backend_facts backends[HETRA_MAX_DEVICE_TYPES];
+  device_facts devices[HETRA_MAX_DEVICE_TYPES * HETRA_MAX_DEVICES];
+  hetra_module_info *modules;
 } inventory;
+
+// One device's trouble should not hide the others.
+static void gather_device(hetra_device device, device_facts *facts) {
+  facts->label = hetra_device_label(device);
+  facts->properties.struct_size = sizeof facts->properties;
+  if (hetra_device_get_properties(device, &facts->properties) != HETRA_OK ||
+      hetra_device_free_memory(device, &facts->free_memory) != HETRA_OK) {
+    snprintf(facts->error, sizeof facts->error, "%s", hetra_error_message());
+  }
+  for (hetra_dtype dtype = HETRA_F32; hetra_dtype_size(dtype); dtype++) {
+    if (facts->properties.dtypes >> dtype & 1) {
+      facts->dtypes.items[facts->dtypes.count++] = hetra_dtype_name(dtype);
+    }
+  }
+}
+
+static hetra_status gather_backend(hetra_device_type type, backend_facts *facts) {
+  names *staged = &facts->staged_kernels;
+  for (hetra_kernel_kind kind = 1; hetra_kernel_name(kind); kind++) {
+    if (!hetra_backend_has_kernel(type, kind))
+      staged->items[staged->count++] = hetra_kernel_name(kind);
+  }
+  facts->info.struct_size = sizeof facts->info;
+  return hetra_backend_get_info(type, &facts->info);
+}
 
 static hetra_status gather(inventory *found) {
   HETRA_TRY(hetra_cpu_isa(&found->isa));
   found->backend_count = hetra_backend_count();
   for (hetra_device_type type = 0; type < found->backend_count; type++) {
-    found->backends[type].struct_size = sizeof(hetra_backend_info);
-    HETRA_TRY(hetra_backend_get_info(type, &found->backends[type]));
+    HETRA_TRY(gather_backend(type, &found->backends[type]));
     for (hetra_device device = {type, 0}; device.index < hetra_device_count(type); device.index++) {
-      hetra_device_properties *properties = &found->devices[found->device_count].properties;
-      properties->struct_size = sizeof *properties;
-      HETRA_TRY(hetra_device_get_properties(device, properties));
-      found->devices[found->device_count++].label = hetra_device_label(device);
+      gather_device(device, &found->devices[found->device_count++]);
     }
   }
+  found->module_count = hetra_module_count();
+  found->modules = calloc((size_t)found->module_count + 1, sizeof *found->modules);
+  if (!found->modules) return hetra_fail(HETRA_ERROR_OUT_OF_MEMORY, "no memory to list modules");
+  for (int32_t i = 0; i < found->module_count; i++) {
+    found->modules[i].struct_size = sizeof found->modules[i];
+    HETRA_TRY(hetra_module_get_info(i, &found->modules[i]));
+  }
   return HETRA_OK;
+}
+
+// ---- Text
+
+static void print_names(const char *heading, const names *list) {
+  if (!list->count) return;
+  printf("  %-10s %s:", "", heading);
+  for (int i = 0; i < list->count; i++) printf(" %s", list->items[i]);
+  putchar('\n');
+}
+
+static void print_device(const device_facts *facts) {
+  const hetra_device_properties *properties = &facts->properties;
+  if (*facts->error) {
+    printf("  %-10s unavailable: %s\n", facts->label.text, facts->error);
+    return;
+  }
+  printf("  %-10s %s, capability %d.%d, %d core%s, %.1f of %.1f GiB free\n", facts->label.text,
+         properties->name, properties->capability_major, properties->capability_minor,
+         properties->core_count, properties->core_count == 1 ? "" : "s",
+         (double)facts->free_memory / (1 << 30), (double)properties->total_memory / (1 << 30));
+  print_names("dtypes", &facts->dtypes);
 }
 
 static void print_text(const inventory *found) {
   printf("hetra %s\ninstruction set: %s\n\nback ends:\n", hetra_version(), found->isa);
   for (int32_t i = 0; i < found->backend_count; i++) {
-    const hetra_backend_info *backend = &found->backends[i];
+    const hetra_backend_info *backend = &found->backends[i].info;
     printf("  %-10s version %s, collectives over %s\n", backend->name, backend->version,
            backend->communication_library);
+    print_names("staged through the host", &found->backends[i].staged_kernels);
   }
   puts("\ndevices:");
-  for (int32_t i = 0; i < found->device_count; i++) {
-    const hetra_device_properties *properties = &found->devices[i].properties;
-    printf("  %-10s %s, %d core%s, %.1f GiB\n", found->devices[i].label.text, properties->name,
-           properties->core_count, properties->core_count == 1 ? "" : "s",
-           (double)properties->total_memory / (1 << 30));
-  }
-}
-
-// The length of the well-formed UTF-8 character of several bytes at `text`, or 0.
-static int wide_character_length(const unsigned char *text) {
-  static const uint32_t least[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
-  if (*text < 0xc0 || *text >= 0xf8) return 0;
-  int length = 2 + (*text >= 0xe0) + (*text >= 0xf0);
-  uint32_t code = *text & (0x7fU >> length);
-  for (int i = 1; i < length; i++) {
-    if ((text[i] & 0xc0) != 0x80) return 0;
-    code = code << 6 | (text[i] & 0x3fU);
-  }
-  bool surrogate = code >= 0xd800 && code <= 0xdfff;
-  return code >= least[length] && code <= 0x10ffff && !surrogate ? length : 0;
-}
-
-// Drivers choose these strings, so they may hold anything.
-static void print_member(const char *before, const char *key, const char *value) {
-  printf("%s\"%s\": \"", before, key);
-  for (const unsigned char *at = (const unsigned char *)value; at && *at; at++) {
-    int length = wide_character_length(at);
-    if (length) {
-      fwrite(at, 1, (size_t)length, stdout);
-      at += length - 1;
-    } else if (*at < ' ' || *at >= 0x80) {
-      printf("\\u%04x", *at < ' ' ? *at : 0xfffdU);
+  for (int32_t i = 0; i < found->device_count; i++) print_device(&found->devices[i]);
+  puts(found->module_count ? "\nmodules:" : "\nmodules: none");
+  for (int32_t i = 0; i < found->module_count; i++) {
+    const hetra_module_info *module = &found->modules[i];
+    if (module->status == HETRA_OK) {
+      printf("  %s: %s\n", module->path, found->backends[module->type].info.name);
     } else {
-      printf("%s%c", *at == '"' || *at == '\\' ? "\\" : "", *at);
+      printf("  %s: refused: %s\n", module->path, module->reason);
     }
   }
-  putchar('"');
 }
 
+// ---- JSON
+
+static void print_json_names(const char *key, const names *list) {
+  printf(", \"%s\": [", key);
+  for (int i = 0; i < list->count; i++) print_json_string(i ? ", " : "", list->items[i]);
+  putchar(']');
+}
+
+static void print_json_device(const char *before, const device_facts *facts) {
+  const hetra_device_properties *properties = &facts->properties;
+  print_json_member(before, "device", facts->label.text);
+  print_json_member(", ", "name", properties->name);
+  if (*facts->error) {
+    print_json_member(", ", "error", facts->error);
+  } else {
+    printf(", \"capability\": [%d, %d], \"core_count\": %d, \"total_memory\": %" PRId64
+           ", \"free_memory\": %" PRId64,
+           properties->capability_major, properties->capability_minor, properties->core_count,
+           properties->total_memory, facts->free_memory);
+    print_json_names("dtypes", &facts->dtypes);
+  }
+  putchar('}');
+}
+
+static const char *opening(int32_t index) { return index ? ",\n    {" : "\n    {"; }
+
 static void print_json(const inventory *found) {
-  print_member("{\n  ", "version", hetra_version());
-  print_member(",\n  ", "isa", found->isa);
+  print_json_member("{\n  ", "version", hetra_version());
+  print_json_member(",\n  ", "isa", found->isa);
   printf(",\n  \"backends\": [");
   for (int32_t i = 0; i < found->backend_count; i++) {
-    const hetra_backend_info *backend = &found->backends[i];
-    print_member(i ? ",\n    {" : "\n    {", "name", backend->name);
-    print_member(", ", "version", backend->version);
-    print_member(", ", "communication_library", backend->communication_library);
+    const hetra_backend_info *backend = &found->backends[i].info;
+    print_json_member(opening(i), "name", backend->name);
+    print_json_member(", ", "version", backend->version);
+    print_json_member(", ", "communication_library", backend->communication_library);
+    print_json_names("staged_kernels", &found->backends[i].staged_kernels);
     putchar('}');
   }
   printf("\n  ],\n  \"devices\": [");
-  for (int32_t i = 0; i < found->device_count; i++) {
-    const hetra_device_properties *properties = &found->devices[i].properties;
-    print_member(i ? ",\n    {" : "\n    {", "device", found->devices[i].label.text);
-    print_member(", ", "name", properties->name);
-    printf(", \"core_count\": %d, \"total_memory\": %" PRId64 "}", properties->core_count,
-           properties->total_memory);
+  for (int32_t i = 0; i < found->device_count; i++)
+    print_json_device(opening(i), &found->devices[i]);
+  printf("\n  ],\n  \"modules\": [");
+  for (int32_t i = 0; i < found->module_count; i++) {
+    const hetra_module_info *module = &found->modules[i];
+    print_json_member(opening(i), "path", module->path);
+    if (module->status == HETRA_OK) {
+      print_json_member(", ", "backend", found->backends[module->type].info.name);
+    } else {
+      print_json_member(", ", "error", module->reason);
+    }
+    putchar('}');
   }
-  puts("\n  ]\n}");
+  puts(found->module_count ? "\n  ]\n}" : "]\n}");
 }
 
 int info_command(int argc, char **argv) {
@@ -132,5 +207,6 @@ int info_command(int argc, char **argv) {
   static inventory found;
   hetra_status status = gather(&found);
   if (status == HETRA_OK) print(&found);
+  free(found.modules);
   return exit_status(status);
 }

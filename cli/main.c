@@ -12,9 +12,10 @@ static const struct {
   const char *summary;
   int (*run)(int argc, char **argv);
 } commands[] = {
-    {"info", "show the version, the instruction set and the devices", info_command},
+    {"info", "show the version, the instruction set, the devices and the modules", info_command},
     {"run", "start a command as several local ranks", run_command},
     {"bench", "time the collectives and check their answers", bench_command},
+    {"check", "run the conformance suite on the devices", check_command},
 };
 
 int exit_status(hetra_status status) {

@@ -5,3 +5,6 @@ hetra_warnings(fused-all-reduce)
 add_executable(custom-operation custom_operation.c)
 target_link_libraries(custom-operation PRIVATE hetra::hetra)
 hetra_warnings(custom-operation)
+
+add_subdirectory(backend)
+hetra_warnings(toy)

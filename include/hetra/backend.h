@@ -39,7 +39,7 @@ typedef struct hetra_backend {
   const char *name;  // up to 31 of a-z, 0-9 and _
   const char *version;
   const char *communication_library;
-  int32_t dlpack_type;
+  int32_t dlpack_type;           // its DLDeviceType, or 0 if it has none
   int32_t most_urgent_priority;  // 0 or less; streams have priorities from this up to 0
 
   // ---- Devices
@@ -117,7 +117,7 @@ HETRA_CALL hetra_status hetra_backend_register(const hetra_backend *backend,
 // Whether the back end runs this kind of kernel itself, rather than through the host.
 HETRA_API bool hetra_backend_has_kernel(hetra_device_type type, hetra_kernel_kind kind);
 
-// ---- The two usual ways to register a static table. Write one at file scope, with a semicolon.
+// ---- The two usual ways to register a static table. Write one in a file, with a semicolon.
 
 // Makes the entry point of a module (see hetra/module.h).
 #define HETRA_BACKEND_MODULE(table)                                 \
@@ -129,10 +129,10 @@ HETRA_API bool hetra_backend_has_kernel(hetra_device_type type, hetra_kernel_kin
 
 // Registers a back end that is linked into the program, before main. A refusal is listed with the
 // modules.
-#define HETRA_BACKEND_LINKED(table)                                          \
-  __attribute__((constructor)) static void hetra_register_##table##_(void) { \
-    hetra_backend_register_linked(&(table), __FILE__);                       \
-  }                                                                          \
+#define HETRA_BACKEND_LINKED(table)                                       \
+  __attribute__((constructor)) static void hetra_register_linked_(void) { \
+    hetra_backend_register_linked(&(table), __FILE__);                    \
+  }                                                                       \
   struct hetra_backend
 
 // For those macros. The entry point is the same in every ABI, as are a table's first two fields.

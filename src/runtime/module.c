@@ -9,6 +9,7 @@
 
 #include "base/config.h"
 #include "base/error.h"
+#include "base/fork.h"
 #include "base/heap.h"
 #include "base/library.h"
 #include "base/sized.h"
@@ -28,12 +29,18 @@ static struct {
   attempt *first;
 } attempts;
 
+static void lock_attempts(void) {
+  static hetra_fork_hook hook = {.layer = HETRA_FORK_RUNTIME, .lock = &attempts.lock};
+  hetra_fork_register(&hook);
+  hetra_lock_acquire(&attempts.lock);
+}
+
 // Short of memory, the module is left out of the list; its back end is registered all the same.
 static void remember(const char *path, hetra_status status, hetra_device_type type) {
   hetra_module_info info = {.status = status, .type = status == HETRA_OK ? type : -1};
   if (status != HETRA_OK)
     hetra_append(info.reason, sizeof info.reason, "%s", hetra_error_message());
-  hetra_lock_acquire(&attempts.lock);
+  lock_attempts();
   attempt **link = &attempts.first;
   while (*link && strcmp((*link)->path, path) != 0) link = &(*link)->next;
   if (!*link) {
@@ -50,7 +57,7 @@ static void remember(const char *path, hetra_status status, hetra_device_type ty
 }
 
 static bool recall(int32_t index, hetra_module_info *info) {
-  hetra_lock_acquire(&attempts.lock);
+  lock_attempts();
   attempt *found = index < 0 ? NULL : attempts.first;
   while (found && index--) found = found->next;
   if (found) *info = found->info;
@@ -147,7 +154,7 @@ void hetra_modules_explain(const char *name, char *text, size_t capacity) {
 int32_t hetra_module_count(void) {
   hetra_modules_discover();
   int32_t count = 0;
-  hetra_lock_acquire(&attempts.lock);
+  lock_attempts();
   for (const attempt *each = attempts.first; each; each = each->next) count++;
   hetra_lock_release(&attempts.lock);
   return count;

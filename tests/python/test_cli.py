@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 
-@pytest.mark.parametrize("command", ["", "info", "run", "bench"])
+@pytest.mark.parametrize("command", ["", "info", "run", "bench", "check"])
 @pytest.mark.parametrize("flag", ["--help", "-h"])
 def test_every_command_has_help(hetra, command, flag):
     result = hetra(*command.split(), flag)
@@ -21,6 +21,10 @@ def test_every_command_has_help(hetra, command, flag):
         ("frob", "unknown command 'frob'"),
         ("info --yaml", "unknown option '--yaml'"),
         ("info cpu", "unexpected argument 'cpu'"),
+        ("check cpu", "unexpected argument 'cpu'"),
+        ("check --only frob", "no check's name begins with 'frob'"),
+        ("check --timeout 0", "--timeout must be more than 0"),
+        ("check --in-process --device cpu", "--in-process needs"),
         ("run true", "-n must say"),
         ("run -n", "-n needs a value"),
         ("run -n 2 --", "no command"),

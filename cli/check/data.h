@@ -1,0 +1,61 @@
+// Device memory with a twin on the host, which holds what the device ought to.
+#ifndef HETRA_CLI_CHECK_DATA_H
+#define HETRA_CLI_CHECK_DATA_H
+
+#include "check/work.h"
+
+typedef struct layout {
+  const char *name;
+  int32_t rank;
+  int64_t shape[3], strides[3];
+} layout;
+
+// Ways to lay out one shape, which is no multiple of any vector's width. The first is dense.
+enum { LAYOUTS = 5, ROW_LENGTH = 67 };
+extern const layout layouts[LAYOUTS];
+layout line_of(int64_t length);
+
+enum { WIDE_FLOATS = 3, FLOATS = 5 };
+extern const hetra_dtype floats[FLOATS];  // f32, f16, bf16, then the two of 8 bits
+
+// Each view lies inside a larger buffer, all of which is compared.
+typedef struct twin {
+  hetra_view device, host;
+  hetra_view device_buffer, host_buffer;
+  hetra_tensor *tensor;
+  int64_t count;
+} twin;
+
+// A new stream if the back end has them, so that work has a chance to run out of order.
+hetra_stream *work_stream(hetra_device device);
+// Where the CPU works out what to expect.
+hetra_stream *host_stream(void);
+
+hetra_allocator *allocator_of(hetra_device device);
+void expect_statistic(hetra_device device, const char *key, int64_t expected);
+
+bool holds_dtype(hetra_device device, hetra_dtype dtype);
+
+// Both hold the same random bytes; or, within the view, random numbers between -4 and 4.
+twin new_twin(hetra_device device, hetra_dtype dtype, layout shape);
+twin new_twin_of_numbers(hetra_device device, hetra_dtype dtype, layout shape);
+
+// Makes the device's buffer the same as the host's.
+void upload(const twin *both);
+// A new buffer with the device's bytes, once the work stream has passed.
+char *download(const twin *both);
+
+// Every element of the two buffers has the same bits.
+void expect_same(const twin *both);
+// Or both are NaN, or they differ by at most `tolerance` * (1 + |the host's|).
+void expect_close(const twin *both, double tolerance);
+
+// Element `index`, in row-major order, of a view on the host.
+void *element_at(const hetra_view *view, int64_t index);
+
+// Plain conversions for the five floats. Encoding rounds to nearest even, and gives false for a
+// value that is not finite or rounds to beyond the dtype's largest.
+double decode(hetra_dtype dtype, const void *element);
+bool encode(hetra_dtype dtype, double value, void *element);
+
+#endif
