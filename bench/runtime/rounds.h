@@ -34,10 +34,11 @@ static inline double time_each(arm which, int64_t count) {
 // Warms the arm, and finds how many operations make a round of two milliseconds.
 static inline int64_t calibrate(arm which) {
   int64_t count = 1;
-  time_each(which, count);
-  while (time_each(which, count) * (double)count < 2000 ||
-         time_each(which, count) * (double)count < 2000)
-    count *= 2;
+  // Two long rounds running, since one may only have been interrupted.
+  for (int long_rounds = 0; long_rounds < 2;) {
+    long_rounds = time_each(which, count) * (double)count < 2000 ? 0 : long_rounds + 1;
+    if (long_rounds == 0) count *= 2;
+  }
   return count;
 }
 
