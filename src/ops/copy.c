@@ -79,7 +79,8 @@ hetra_status hetra_copy(const hetra_view *input, const hetra_view *output, hetra
   hetra_operands operands;
   operands.count = 0;
   HETRA_TRY(hetra_operands_add(&operands, "input", input, HETRA_READ));
-  bool across = output && !hetra_device_equal(input->device, output->device);
+  if (!output) return HETRA_INVALID("output is missing");
+  bool across = !hetra_device_equal(input->device, output->device);
   HETRA_TRY(across ? check_across(output, stream, &operands)
                    : hetra_operands_add(&operands, "output", output, HETRA_WRITE));
   HETRA_TRY(hetra_check_copy(input, output));

@@ -28,7 +28,7 @@ HETRA_INLINE words widen_eight(hetra_dtype dtype, words code) {
   signed_words order = (signed_words)magnitude;
   words normal = (magnitude << (23 - f.mantissa)) + power_of_two(127 - f.bias);
   words subnormal = (words)(to_floats(magnitude) * (floats)power_of_two(128 - f.bias - f.mantissa));
-  words bits = choose(order < 1 << f.mantissa, subnormal, normal);
+  words bits = choose((signed_words)(magnitude >> f.mantissa) == 0, subnormal, normal);
   if (dtype == HETRA_E5M2) bits |= (words)(order == (int32_t)f.top) & F32_INFINITY;
   return bits | ((words)(order > (int32_t)f.top) & F32_NAN) | ((code ^ magnitude) << 24);
 }
