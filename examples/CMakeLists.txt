@@ -8,3 +8,7 @@ hetra_warnings(custom-operation)
 
 add_subdirectory(backend)
 hetra_warnings(toy)
+
+add_executable(pipeline pipeline.c)
+target_link_libraries(pipeline PRIVATE hetra::hetra)
+hetra_warnings(pipeline)
