@@ -13,7 +13,7 @@ endforeach()
 # The peer's bf16 sum gets everything that this processor has.
 set_source_files_properties(mpi/peer.c PROPERTIES COMPILE_OPTIONS "-O3;-march=native")
 
-file(GLOB programs CONFIGURE_DEPENDS runtime/*.c)
+file(GLOB programs CONFIGURE_DEPENDS runtime/*.c graph/*.c)
 foreach(source ${programs})
   get_filename_component(name ${source} NAME_WE)
   add_executable(bench-${name} ${source})

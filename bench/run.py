@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import graph.suite
 import mpi_peers
 from rows import Row, rows_from
 
@@ -27,6 +28,7 @@ SUITES: dict[str, Callable[[Path], list[Row]]] = {
     "fused": partial(mpi_peers.run, "fused"),
     "allreduce": partial(mpi_peers.run, "allreduce"),
     "runtime": partial(programs_in, "runtime"),
+    "graph": graph.suite.run,
 }
 
 
@@ -34,10 +36,12 @@ def report(rows: list[Row]) -> bool:
     """Prints a table for each peer, and says whether every target was met."""
     met = True
 
-    def verdict(value: float, target: float | None) -> str:
+    def verdict(value: float, target: float | None, form: str = "{:g}x") -> str:
         nonlocal met
         met &= target is None or value >= target
-        return "" if target is None else f"  {'meets' if value >= target else 'MISSES'} {target:g}x"
+        if target is None:
+            return ""
+        return f"  {'meets' if value >= target else 'MISSES'} {form.format(target)}"
 
     width = max(len(row["case"]) for row in rows) + 2
     for peer in dict.fromkeys(row["peer"] for row in rows):
@@ -45,15 +49,18 @@ def report(rows: list[Row]) -> bool:
         print(f"\n{'':<{width}}{'Hetra µs':>12}{'peer µs':>12}{'speedup':>9}  {peer}")
         for row in beside:
             times = f"{row['ours_us']:>12.5g}{row['peer_us']:>12.5g}{row['speedup']:>8.2f}x"
-            note = f"  ({row['settings']}; flag {row['flag_ns']} ns)" if "settings" in row else ""
+            flag = f"; flag {row['flag_ns']} ns" if "flag_ns" in row else ""
+            note = f"  ({row['settings']}{flag})" if "settings" in row else ""
+            if "hidden" in row:
+                note += f"  hides {row['hidden']:.1%} of the wait"
+                note += verdict(row["hidden"], row.get("hidden_target"), "{:.0%}")
             print(
                 f"{row['case']:<{width}}{times}{verdict(row['speedup'], row.get('target'))}{note}"
             )
         if "mean_target" in beside[0]:
             mean = statistics.geometric_mean(row["speedup"] for row in beside)
-            print(
-                f"{'geometric mean':<{width + 24}}{mean:>8.2f}x{verdict(mean, beside[0]['mean_target'])}"
-            )
+            judged = verdict(mean, beside[0]["mean_target"])
+            print(f"{'geometric mean':<{width + 24}}{mean:>8.2f}x{judged}")
     return met
 
 
