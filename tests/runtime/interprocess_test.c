@@ -115,7 +115,8 @@ static void record_and_stall(void *unused) {
   hetra_event *event = publish();
   hetra_stream *stream = new_stream();
   assert_ok(hetra_stream_reset(stream));  // so that the worker has started by the fork
-  block_until_open(stream, &(gate){0});
+  gate closed = 0;
+  block_until_open(stream, &closed);
   assert_ok(hetra_event_record(event, stream));
   // Neither a second object coming and going nor a child that lives on may confuse the waiter.
   hetra_event_release(subscribe());
