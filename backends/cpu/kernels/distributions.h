@@ -2,8 +2,9 @@
 #ifndef HETRA_CPU_KERNELS_DISTRIBUTIONS_H
 #define HETRA_CPU_KERNELS_DISTRIBUTIONS_H
 
-#define FOR_VECTORS(at, data, count, vectors) \
-  for (char *at = (data), *end = at + 4 * (count); at < end; at += VECTOR_BYTES * (vectors))
+#define FOR_VECTORS(at, data, count, vectors)                                        \
+  _Pragma("GCC unroll 4") for (char *at = (data), *end = at + 4 * (count); at < end; \
+                               at += VECTOR_BYTES * (vectors))
 
 // In [0, 1), exactly.
 HETRA_INLINE floats unit_interval(words random) { return to_floats(random >> 8) * 0x1p-24F; }

@@ -35,7 +35,10 @@ HETRA_INLINE void store_counters(char *to, counters in) {
   store_words(to + VECTOR_BYTES, odd_words(front, back));
 }
 
-static void philox(uint64_t key, uint64_t low, uint64_t high, char *to, int64_t count) {
+// Unless the counter's first word `carries` into its second, much of the first three rounds is the
+// same for every counter, and the compiler takes it out of the loop.
+HETRA_INLINE void run_philox(bool carries, uint64_t key, uint64_t low, uint64_t high, char *to,
+                             int64_t count) {
   pairs keys[PHILOX_ROUNDS][2], next = {0};
   for (uint64_t round = 0; round < PHILOX_ROUNDS; round++) {
     keys[round][0] = splat_pair(key + round * 0x9e3779b9);
@@ -48,7 +51,8 @@ static void philox(uint64_t key, uint64_t low, uint64_t high, char *to, int64_t 
   for (char *end = to + 4 * count; to < end; to += 2 * VECTOR_BYTES * TOGETHER) {
     counters state[TOGETHER];
     EACH_TOGETHER {
-      state[j] = (counters){{next, next >> 32, splat_pair(high), splat_pair(high >> 32)}};
+      pairs second = carries ? next >> 32 : splat_pair(low >> 32);
+      state[j] = (counters){{next, second, splat_pair(high), splat_pair(high >> 32)}};
       next += COUNTERS;
     }
 #pragma GCC unroll 10
@@ -56,6 +60,14 @@ static void philox(uint64_t key, uint64_t low, uint64_t high, char *to, int64_t 
       EACH_TOGETHER state[j] = philox_round(state[j], keys[round]);
     }
     EACH_TOGETHER store_counters(to + 2 * VECTOR_BYTES * j, state[j]);
+  }
+}
+
+static void philox(uint64_t key, uint64_t low, uint64_t high, char *to, int64_t count) {
+  if ((low & UINT32_MAX) + (uint64_t)count / 4 > UINT32_MAX) {
+    run_philox(true, key, low, high, to, count);
+  } else {
+    run_philox(false, key, low, high, to, count);
   }
 }
 

@@ -4,7 +4,7 @@
 
 #include "base/rows.h"
 
-#define PIECE 1024
+#define PIECE 2048
 
 // Some consecutive elements.
 typedef struct piece {
