@@ -4,7 +4,7 @@
 
 #include <hetra/status.h>
 
-#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+#define COUNT_OF(array) (sizeof(array) / sizeof(__typeof__(*(array))))
 
 int info_command(int argc, char **argv);
 int run_command(int argc, char **argv);

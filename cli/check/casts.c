@@ -15,7 +15,7 @@ static void expect_cast(const twin *input, const twin *output) {
 // Every pattern of 8 or 16 bits. Those of f32 are each bf16 value with the low bits at or next to a
 // tie of bf16 or f16.
 static twin every_value(hetra_device device, hetra_dtype dtype) {
-  static const uint32_t low_bits[] = {0, 1, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000};
+  static const uint32_t low_bits[] = {0, 1, 0xfff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001};
   size_t size = (size_t)hetra_dtype_size(dtype);
   int64_t count = size == 4 ? (int64_t)COUNT_OF(low_bits) << 16 : 1 << 8 * size;
   twin input = new_twin(device, dtype, line_of(count));

@@ -81,6 +81,24 @@ def test_it_is_one_rank_under_the_launcher(hetra, build):
     assert result.stdout.count("ranks 3,") == 1
 
 
+@pytest.mark.parametrize(
+    ("variables", "flags", "root_refused_among"),
+    [
+        ({"RANK": 0, "WORLD_SIZE": 1}, [], 1),
+        ({"OMPI_COMM_WORLD_RANK": 0, "OMPI_COMM_WORLD_SIZE": 1}, [], 1),
+        ({"PMI_RANK": 0, "PMI_SIZE": 1}, [], 1),
+        ({"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1}, [], 1),
+        ({"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1}, ["-g", 3], 3),
+        ({"SLURM_PROCID": 0}, [], 2),  # a batch script, which is no rank
+    ],
+)
+def test_it_is_a_rank_only_if_the_library_sees_a_launcher(
+    hetra, variables, flags, root_refused_among
+):
+    result = hetra("bench", "broadcast", "-r", 9, *flags, env=variables)
+    assert f"is not one of the {root_refused_among} ranks" in result.stderr
+
+
 def test_it_refuses_a_rank_count_that_contradicts_the_launcher(hetra, build):
     result = hetra("run", "-n", 3, build / "hetra", "bench", "-g", 2)
     assert result.returncode == 2
