@@ -1,0 +1,84 @@
+// The side of a rendezvous that calls on the host.
+#include "base/file.h"
+#include "base/socket.h"
+#include "comm/protocol.h"
+
+static hetra_status check_patience(const hetra_attendee *self) {
+  HETRA_TRY(self->meeting->watch(self->meeting->context));
+  if (hetra_now() < self->deadline) return HETRA_OK;
+  return HETRA_FAIL(HETRA_ERROR_TIMEOUT,
+                    "rank %d timed out forming a group of %d: rank 0 did not answer at @%s",
+                    self->meeting->seat.rank, self->meeting->seat.size, self->address);
+}
+
+// Reports this rank's failure, and prefers the host's account, which knows who is missing.
+static hetra_status give_up(const hetra_attendee *self, int connection, hetra_status status) {
+  hetra_word failure = hetra_word_compose(self, HETRA_WORD_FAILED, status), verdict;
+  hetra_word_tell(connection, &failure);
+  bool answered = hetra_poll(&connection, 1, 4 * HETRA_WAIT_SLICE) == 0 &&
+                  hetra_word_receive(connection, &verdict, NULL, 0) == HETRA_OK &&
+                  verdict.kind == HETRA_WORD_FAILED;
+  return answered ? HETRA_FAIL(hetra_word_status(&verdict), "%s", verdict.text)
+                  : HETRA_FAIL(status, "%s", failure.text);
+}
+
+// Leaves `in` with kind 0 if the host has hung up.
+static hetra_status await_host(hetra_attendee *self, int connection, hetra_word_kind expected,
+                               hetra_word *in) {
+  hetra_status status = HETRA_OK;
+  while (status == HETRA_OK && hetra_poll(&connection, 1, hetra_next_slice(self->deadline)) < 0) {
+    status = check_patience(self);
+  }
+  if (status == HETRA_OK) {
+    status = hetra_word_receive(connection, in, self->all,
+                                expected == HETRA_WORD_ROSTER ? self->meeting->seat.size : 0);
+    if (status == HETRA_ERROR_PEER_DIED) return HETRA_OK;
+  }
+  if (status != HETRA_OK) return give_up(self, connection, status);
+  if (in->kind == HETRA_WORD_FAILED) return HETRA_FAIL(hetra_word_status(in), "%s", in->text);
+  if (in->kind == expected) return HETRA_OK;
+  return HETRA_FAIL(HETRA_ERROR_INCOMPATIBLE, "what listens at @%s is not rank 0", self->address);
+}
+
+// Calls until it is welcomed. A hang-up before that is only an earlier meeting ending.
+static hetra_status knock(hetra_attendee *self, int *connection) {
+  // A rank with only bad news does not wait long to deliver it.
+  if (self->hello.status) self->deadline = hetra_min(self->deadline, hetra_now() + HETRA_GRACE);
+  for (int64_t pause = 100 * HETRA_MICROSECOND;;
+       pause = hetra_min(2 * pause, HETRA_WAIT_SLICE / 2)) {
+    HETRA_TRY(hetra_socket_connect(self->address, connection));
+    if (*connection >= 0) {
+      hetra_word reply = {0};
+      hetra_status sent = hetra_word_send(*connection, &self->hello, &self->meeting->credentials,
+                                          !self->hello.status);
+      if (sent == HETRA_OK) sent = await_host(self, *connection, HETRA_WORD_WELCOME, &reply);
+      if (reply.kind || (sent != HETRA_OK && sent != HETRA_ERROR_PEER_DIED)) return sent;
+      hetra_close(connection);
+    }
+    HETRA_TRY(check_patience(self));
+    hetra_sleep(pause);
+  }
+}
+
+static hetra_status be_introduced(hetra_attendee *self, int connection) {
+  hetra_word in;
+  HETRA_TRY(await_host(self, connection, HETRA_WORD_ROSTER, &in));
+  if (!in.kind) return hetra_blame_death(0);
+  hetra_status status = self->meeting->attach(self->meeting->context, &in.roster, self->all);
+  if (status != HETRA_OK) return give_up(self, connection, status);
+  hetra_word ready = hetra_word_compose(self, HETRA_WORD_READY, HETRA_OK);
+  hetra_word_tell(connection, &ready);
+  self->deadline = hetra_now() + self->meeting->timeout;
+  HETRA_TRY(await_host(self, connection, HETRA_WORD_GO, &in));
+  return in.kind ? HETRA_OK : hetra_blame_death(0);
+}
+
+hetra_status hetra_rendezvous_guest(hetra_attendee *self) {
+  int connection = -1;
+  hetra_status status = knock(self, &connection);
+  if (status == HETRA_OK) status = be_introduced(self, connection);
+  hetra_close(&connection);
+  return self->hello.status ? hetra_blame_joining(self->hello.rank, hetra_word_status(&self->hello),
+                                                  self->hello.text)
+                            : status;
+}

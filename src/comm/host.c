@@ -1,0 +1,204 @@
+// The side of a rendezvous that listens, checks each guest and introduces them all.
+#include "base/file.h"
+#include "base/process.h"
+#include "base/socket.h"
+#include "comm/protocol.h"
+#include "hetra/version.h"
+
+#define MAX_STRANGERS 64  // connections that have not said hello yet
+
+typedef struct host {
+  hetra_attendee *self;
+  // The listener, then the guests by rank, then the strangers.
+  int sockets[HETRA_MAX_GROUP_SIZE + MAX_STRANGERS];
+  int32_t accepted;
+  uint64_t absent;  // a bit for each rank that has not been heard from, or is being waited for
+  hetra_cpu_share cpus;
+  hetra_roster roster;
+} host;
+
+static uint64_t bit(int32_t rank) {
+  return rank >= 0 && rank < HETRA_MAX_GROUP_SIZE ? UINT64_C(1) << rank : 0;
+}
+
+static hetra_status timed_out(const host *h, int32_t waiter) {
+  char ranks[5 * HETRA_MAX_GROUP_SIZE] = "";
+  for (int32_t rank = 0; rank < HETRA_MAX_GROUP_SIZE; rank++) {
+    if (h->absent & bit(rank)) hetra_append(ranks, sizeof ranks, "%s%d", *ranks ? ", " : "", rank);
+  }
+  return HETRA_FAIL(HETRA_ERROR_TIMEOUT,
+                    "rank %d timed out forming a group of %d: rank%s %s did not join", waiter,
+                    h->self->meeting->seat.size, h->absent & (h->absent - 1) ? "s" : "", ranks);
+}
+
+static hetra_status listen_at_venue(host *h) {
+  int64_t deadline = hetra_min(h->self->deadline, hetra_now() + HETRA_GRACE);
+  for (;; hetra_sleep(5 * HETRA_MILLISECOND)) {
+    HETRA_TRY(hetra_socket_listen(h->self->address, &h->sockets[0]));
+    if (h->sockets[0] >= 0) return HETRA_OK;
+    if (hetra_now() < deadline) continue;
+    return HETRA_FAIL(HETRA_ERROR_BUSY,
+                      "another rank 0 is forming a group at @%s; give each job its own HETRA_JOB "
+                      "or id, and groups that form together their own names",
+                      h->self->address);
+  }
+}
+
+// The oldest stranger makes room. If it was a guest after all, it will call again.
+static hetra_status accept_stranger(host *h) {
+  int connection;
+  HETRA_TRY(hetra_socket_accept(h->sockets[0], &connection));
+  if (connection < 0) return HETRA_OK;
+  int *place = &h->sockets[HETRA_MAX_GROUP_SIZE + h->accepted++ % MAX_STRANGERS];
+  hetra_close(place);
+  *place = connection;
+  return HETRA_OK;
+}
+
+static hetra_status check_hello(const host *h, const hetra_word *hello) {
+  int32_t size = h->self->meeting->seat.size;
+  if (hello->protocol != HETRA_PROTOCOL) {
+    return HETRA_FAIL(HETRA_ERROR_INCOMPATIBLE,
+                      "rank %d has Hetra %.32s (protocol %u) but rank 0 has %s (protocol %d)",
+                      hello->rank, hello->text, hello->protocol, hetra_version(), HETRA_PROTOCOL);
+  }
+  if (hello->size != size) {
+    return HETRA_FAIL(HETRA_ERROR_MISMATCH, "rank %d expects a group of %d but rank 0 expects %d",
+                      hello->rank, hello->size, size);
+  }
+  if (hello->order != h->self->meeting->seat.order) {
+    return HETRA_FAIL(HETRA_ERROR_MISMATCH,
+                      "the subgroup's rank %d lists its members in another order than its rank 0",
+                      hello->rank);
+  }
+  if (!(h->absent & bit(hello->rank))) {
+    return HETRA_FAIL(HETRA_ERROR_MISMATCH, "two members of the group both claim to be rank %d",
+                      hello->rank);
+  }
+  return hello->status ? hetra_blame_joining(hello->rank, hetra_word_status(hello), hello->text)
+                       : HETRA_OK;
+}
+
+static hetra_status greet(host *h, int *stranger) {
+  hetra_word hello;
+  hetra_credentials credentials = {-1, -1};
+  hetra_status status = hetra_word_receive(*stranger, &hello, &credentials, 1);
+  if (status == HETRA_ERROR_PEER_DIED || (status == HETRA_OK && hello.kind != HETRA_WORD_HELLO)) {
+    hetra_credentials_close(&credentials);
+    hetra_close(stranger);
+    return HETRA_OK;
+  }
+  if (status == HETRA_OK) status = check_hello(h, &hello);
+  hetra_word reply = hetra_word_compose(h->self, HETRA_WORD_WELCOME, status);
+  hetra_word_tell(*stranger, &reply);
+  h->absent &= ~bit(hello.rank);
+  if (status != HETRA_OK) {
+    hetra_credentials_close(&credentials);
+    hetra_close(stranger);
+    return status;
+  }
+  h->sockets[hello.rank] = *stranger;
+  *stranger = -1;
+  h->self->all[hello.rank] = credentials;
+  h->roster.processes[hello.rank] = hello.roster.processes[0];
+  hetra_cpu_share_merge(&h->cpus, &hello.cpus);
+  return HETRA_OK;
+}
+
+static hetra_status hear_guest(host *h, int32_t rank) {
+  hetra_word word;
+  if (hetra_word_receive(h->sockets[rank], &word, NULL, 0) != HETRA_OK)
+    return hetra_blame_death(rank);
+  if (word.kind == HETRA_WORD_READY) {
+    h->absent &= ~bit(rank);
+    return HETRA_OK;
+  }
+  if (word.status == HETRA_ERROR_TIMEOUT) return timed_out(h, rank);
+  return hetra_blame_joining(rank, hetra_word_status(&word), word.text);
+}
+
+static hetra_status await_absent(host *h) {
+  const hetra_meeting *meeting = h->self->meeting;
+  while (h->absent) {
+    int32_t ready =
+        hetra_poll(h->sockets, HETRA_COUNT_OF(h->sockets), hetra_next_slice(h->self->deadline));
+    if (ready == 0) HETRA_TRY(accept_stranger(h));
+    if (ready > 0 && ready < HETRA_MAX_GROUP_SIZE) HETRA_TRY(hear_guest(h, ready));
+    if (ready >= HETRA_MAX_GROUP_SIZE) HETRA_TRY(greet(h, &h->sockets[ready]));
+    if (!h->absent) break;
+    hetra_status status = meeting->watch(meeting->context);
+    if (status != HETRA_OK) return hetra_blame_joining(0, status, hetra_error_message());
+    if (hetra_now() >= h->self->deadline) return timed_out(h, 0);
+  }
+  return HETRA_OK;
+}
+
+static void close_door(host *h) {
+  hetra_close(&h->sockets[0]);
+  for (int32_t i = 0; i < MAX_STRANGERS; i++) hetra_close(&h->sockets[HETRA_MAX_GROUP_SIZE + i]);
+}
+
+static hetra_status introduce(host *h) {
+  hetra_attendee *self = h->self;
+  const hetra_meeting *meeting = self->meeting;
+  HETRA_TRY(hetra_entropy(&h->roster.venue, sizeof h->roster.venue));
+  h->roster.cpus = hetra_cpu_share_count(&h->cpus);
+  hetra_word roster = hetra_word_compose(self, HETRA_WORD_ROSTER, HETRA_OK);
+  roster.roster = h->roster;
+  self->all[0] = meeting->credentials;
+  self->deadline = hetra_now() + meeting->timeout;
+  // One guest at a time: descriptors in flight count against the sender's limit on open files.
+  hetra_status status = HETRA_OK;
+  for (int32_t rank = 1; rank < meeting->seat.size && status == HETRA_OK; rank++) {
+    h->absent = bit(rank);
+    status = hetra_word_send(h->sockets[rank], &roster, self->all, meeting->seat.size);
+    if (status == HETRA_OK || status == HETRA_ERROR_PEER_DIED) status = await_absent(h);
+  }
+  self->all[0] = (hetra_credentials){-1, -1};
+  HETRA_TRY(status);
+  status = meeting->attach(meeting->context, &h->roster, self->all);
+  return status == HETRA_OK ? status : hetra_blame_joining(0, status, hetra_error_message());
+}
+
+// Tells the failure to ranks that are a moment late, which would otherwise wait out their timeout.
+// A rank that was told already is trying again, and its call is left for the next meeting.
+static void linger(host *h, const hetra_word *verdict) {
+  for (int64_t deadline = hetra_now() + HETRA_GRACE; h->absent && hetra_now() < deadline;) {
+    int32_t ready = hetra_poll(h->sockets, HETRA_COUNT_OF(h->sockets), hetra_next_slice(deadline));
+    if (ready == 0 && accept_stranger(h) != HETRA_OK) return;
+    if (ready <= 0) continue;
+    hetra_word hello;
+    if (hetra_word_receive(h->sockets[ready], &hello, NULL, 0) == HETRA_OK &&
+        hello.kind == HETRA_WORD_HELLO && (h->absent & bit(hello.rank))) {
+      hetra_word_tell(h->sockets[ready], verdict);
+      h->absent &= ~bit(hello.rank);
+    }
+    hetra_close(&h->sockets[ready]);
+  }
+}
+
+hetra_status hetra_rendezvous_host(hetra_attendee *self) {
+  int32_t size = self->meeting->seat.size;
+  host h = {
+      .self = self, .absent = (UINT64_MAX >> (64 - size)) & ~bit(0), .cpus = self->hello.cpus};
+  h.roster.processes[0] = self->hello.roster.processes[0];
+  for (size_t i = 0; i < HETRA_COUNT_OF(h.sockets); i++) h.sockets[i] = -1;
+
+  hetra_status status = size > 1 ? listen_at_venue(&h) : HETRA_OK;
+  if (self->hello.status)
+    status = hetra_blame_joining(0, hetra_word_status(&self->hello), self->hello.text);
+  if (status == HETRA_OK) status = await_absent(&h);
+  // The venue is free before any guest can go on to another meeting there.
+  if (!h.absent) close_door(&h);
+  if (status == HETRA_OK) status = introduce(&h);
+
+  hetra_word verdict = hetra_word_compose(self, HETRA_WORD_GO, status);
+  for (int32_t rank = 1; rank < size; rank++) {
+    if (h.sockets[rank] >= 0) hetra_word_tell(h.sockets[rank], &verdict);
+    hetra_close(&h.sockets[rank]);
+  }
+  bool gave_up = status == HETRA_ERROR_TIMEOUT || status == HETRA_ERROR_INTERRUPTED;
+  if (h.sockets[0] >= 0 && !gave_up) linger(&h, &verdict);
+  close_door(&h);
+  return status == HETRA_OK ? status : HETRA_FAIL(status, "%s", verdict.text);
+}

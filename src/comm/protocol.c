@@ -1,0 +1,70 @@
+#include "comm/protocol.h"
+
+#include <stdio.h>
+
+#include "base/file.h"
+#include "base/socket.h"
+#include "hetra/version.h"
+
+#define MAGIC UINT64_C(0x6865747261727a76)
+
+hetra_word hetra_word_compose(const hetra_attendee *self, hetra_word_kind kind,
+                              hetra_status status) {
+  hetra_word out = {
+      .magic = MAGIC,
+      .protocol = HETRA_PROTOCOL,
+      .kind = status == HETRA_OK || kind == HETRA_WORD_HELLO ? kind : HETRA_WORD_FAILED,
+      .rank = self->meeting->seat.rank,
+      .size = self->meeting->seat.size,
+      .status = (int32_t)status};
+  snprintf(out.text, sizeof out.text, "%s", status ? hetra_error_message() : hetra_version());
+  return out;
+}
+
+void hetra_word_tell(int connection, const hetra_word *word) {
+  hetra_failure *kept = word->status ? hetra_failure_capture((hetra_status)word->status) : NULL;
+  hetra_ignore(hetra_socket_send(connection, word, sizeof *word, NULL, 0));
+  hetra_ignore(hetra_failure_raise(kept));
+  hetra_failure_release(kept);
+}
+
+hetra_status hetra_word_receive(int connection, hetra_word *in, hetra_credentials *into,
+                                int32_t room) {
+  size_t size = sizeof *in;
+  int descriptors[HETRA_MAX_DESCRIPTORS];
+  int32_t count = 2 * room;
+  memset(in, 0, sizeof *in);
+  HETRA_TRY(hetra_socket_receive(connection, in, &size, descriptors, &count));
+  for (int32_t i = 0; i < count; i++) {
+    *(i % 2 ? &into[i / 2].lifeline : &into[i / 2].memory) = descriptors[i];
+  }
+  in->text[sizeof in->text - 1] = '\0';
+  if (in->magic != MAGIC || (in->protocol == HETRA_PROTOCOL && size != sizeof *in)) in->kind = 0;
+  return HETRA_OK;
+}
+
+hetra_status hetra_word_send(int connection, const hetra_word *out, const hetra_credentials *all,
+                             int32_t count) {
+  int descriptors[HETRA_MAX_DESCRIPTORS];
+  for (int32_t i = 0; i < 2 * count; i++) {
+    descriptors[i] = i % 2 ? all[i / 2].lifeline : all[i / 2].memory;
+  }
+  return hetra_socket_send(connection, out, sizeof *out, descriptors, 2 * count);
+}
+
+void hetra_credentials_close(hetra_credentials *credentials) {
+  hetra_close(&credentials->memory);
+  hetra_close(&credentials->lifeline);
+}
+
+hetra_status hetra_word_status(const hetra_word *in) {
+  return in->status ? (hetra_status)in->status : HETRA_ERROR_SYSTEM;
+}
+
+hetra_status hetra_blame_joining(int32_t rank, hetra_status status, const char *reason) {
+  return HETRA_FAIL(status, "rank %d could not join the group: %s", rank, reason);
+}
+
+hetra_status hetra_blame_death(int32_t rank) {
+  return HETRA_FAIL(HETRA_ERROR_PEER_DIED, "rank %d died while the group was forming", rank);
+}

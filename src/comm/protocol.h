@@ -1,0 +1,79 @@
+// What the two sides of a rendezvous say to each other. rendezvous.h has the order of it.
+#ifndef HETRA_COMM_PROTOCOL_H
+#define HETRA_COMM_PROTOCOL_H
+
+#include "base/error.h"
+#include "base/machine.h"
+#include "base/wait.h"
+#include "comm/rendezvous.h"
+
+// Covers the channel's layout and the way that calls are cut into steps, too.
+#define HETRA_PROTOCOL 1
+
+// How long a taken venue may take to come free, as it does when an earlier run is still exiting;
+// and how long a failure is kept on offer for the ranks that have not arrived.
+#define HETRA_GRACE HETRA_SECOND
+
+typedef enum hetra_word_kind {
+  HETRA_WORD_HELLO = 1,
+  HETRA_WORD_WELCOME,
+  HETRA_WORD_ROSTER,
+  HETRA_WORD_READY,
+  HETRA_WORD_GO,
+  HETRA_WORD_FAILED
+} hetra_word_kind;
+
+typedef struct hetra_word {
+  // The same in every protocol, so that mismatched libraries can say that they are.
+  uint64_t magic;
+  uint32_t protocol, kind;
+  int32_t rank, size;
+  int32_t status;                 // FAILED, or a HELLO from a rank that could not prepare
+  char text[HETRA_MESSAGE_SIZE];  // its reason; otherwise the library's version
+
+  uint64_t order;        // HELLO
+  hetra_cpu_share cpus;  // HELLO
+  hetra_roster roster;   // ROSTER; a HELLO has only its own process, first
+} hetra_word;
+
+// One rank, for the length of a meeting.
+typedef struct hetra_attendee {
+  const hetra_meeting *meeting;
+  char address[80];
+  int64_t deadline;
+  hetra_word hello;
+  hetra_credentials all[HETRA_MAX_GROUP_SIZE];
+} hetra_attendee;
+
+// The two sides. Each leaves descriptors in `all` for its caller to close.
+HETRA_MUST_CHECK hetra_status hetra_rendezvous_host(hetra_attendee *self);
+HETRA_MUST_CHECK hetra_status hetra_rendezvous_guest(hetra_attendee *self);
+
+// A failure takes this thread's message, and makes any word but a HELLO a FAILED.
+hetra_word hetra_word_compose(const hetra_attendee *self, hetra_word_kind kind,
+                              hetra_status status);
+
+HETRA_MUST_CHECK hetra_status hetra_word_send(int connection, const hetra_word *out,
+                                              const hetra_credentials *all, int32_t count);
+
+// For words whose loss shows in another way: the connection closes. Keeps this thread's message.
+void hetra_word_tell(int connection, const hetra_word *word);
+
+// Anything that is not one of our words arrives as kind 0.
+HETRA_MUST_CHECK hetra_status hetra_word_receive(int connection, hetra_word *in,
+                                                 hetra_credentials *into, int32_t room);
+
+// Of a word that reports a failure.
+hetra_status hetra_word_status(const hetra_word *in);
+
+void hetra_credentials_close(hetra_credentials *credentials);
+
+// Both return a failure that names the rank.
+hetra_status hetra_blame_joining(int32_t rank, hetra_status status, const char *reason);
+hetra_status hetra_blame_death(int32_t rank);
+
+static inline int64_t hetra_next_slice(int64_t deadline) {
+  return hetra_max(0, hetra_min(deadline - hetra_now(), HETRA_WAIT_SLICE));
+}
+
+#endif
