@@ -158,7 +158,7 @@ hetra_status hetra_group_create_subgroup(hetra_group *parent, const int32_t *mem
   HETRA_TRY(check_size(size));
   const hetra_channel *outer = &parent->channel;
   if (hetra_channel_is_inherited(outer)) return hetra_group_status(parent);
-  hetra_seat seat = {.rank = -1, .size = size};
+  hetra_seat seat = {.rank = -1, .size = size, .members = members};
   uint64_t mask = 0;
   for (int32_t i = 0; i < size; i++) {
     if (members[i] < 0 || members[i] >= outer->size || (mask >> members[i] & 1)) {
@@ -167,13 +167,13 @@ hetra_status hetra_group_create_subgroup(hetra_group *parent, const int32_t *mem
     }
     mask |= UINT64_C(1) << members[i];
     if (members[i] == outer->rank) seat.rank = i;
+    if (members[i] < members[seat.host]) seat.host = i;
   }
   if (seat.rank < 0) {
     return HETRA_INVALID("rank %d is not among the members, and only they call", outer->rank);
   }
   // By the set rather than the order, so that ranks which order it differently meet and are told.
   seat.venue = hetra_venue_within(outer->roster.venue, &mask, sizeof mask);
-  seat.order = hetra_hash(HETRA_HASH_START, members, (size_t)size * sizeof *members);
   return form(seat, options, outer, mask, group);
 }
 

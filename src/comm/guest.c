@@ -6,9 +6,9 @@
 static hetra_status check_patience(const hetra_attendee *self) {
   HETRA_TRY(self->meeting->watch(self->meeting->context));
   if (hetra_now() < self->deadline) return HETRA_OK;
-  return HETRA_FAIL(HETRA_ERROR_TIMEOUT,
-                    "rank %d timed out forming a group of %d: rank 0 did not answer at @%s",
-                    self->meeting->seat.rank, self->meeting->seat.size, self->address);
+  return HETRA_FAIL(
+      HETRA_ERROR_TIMEOUT, "rank %d timed out forming a group of %d: rank %d did not answer at @%s",
+      self->meeting->seat.rank, self->meeting->seat.size, self->meeting->seat.host, self->address);
 }
 
 // Reports this rank's failure, and prefers the host's account, which knows who is missing.
@@ -37,7 +37,8 @@ static hetra_status await_host(hetra_attendee *self, int connection, hetra_word_
   if (status != HETRA_OK) return give_up(self, connection, status);
   if (in->kind == HETRA_WORD_FAILED) return HETRA_FAIL(hetra_word_status(in), "%s", in->text);
   if (in->kind == expected) return HETRA_OK;
-  return HETRA_FAIL(HETRA_ERROR_INCOMPATIBLE, "what listens at @%s is not rank 0", self->address);
+  return HETRA_FAIL(HETRA_ERROR_INCOMPATIBLE, "what listens at @%s is not rank %d", self->address,
+                    self->meeting->seat.host);
 }
 
 // Calls until it is welcomed. A hang-up before that is only an earlier meeting ending.
@@ -63,14 +64,14 @@ static hetra_status knock(hetra_attendee *self, int *connection) {
 static hetra_status be_introduced(hetra_attendee *self, int connection) {
   hetra_word in;
   HETRA_TRY(await_host(self, connection, HETRA_WORD_ROSTER, &in));
-  if (!in.kind) return hetra_blame_death(0);
+  if (!in.kind) return hetra_blame_death(self->meeting->seat.host);
   hetra_status status = self->meeting->attach(self->meeting->context, &in.roster, self->all);
   if (status != HETRA_OK) return give_up(self, connection, status);
   hetra_word ready = hetra_word_compose(self, HETRA_WORD_READY, HETRA_OK);
   hetra_word_tell(connection, &ready);
   self->deadline = hetra_now() + self->meeting->timeout;
   HETRA_TRY(await_host(self, connection, HETRA_WORD_GO, &in));
-  return in.kind ? HETRA_OK : hetra_blame_death(0);
+  return in.kind ? HETRA_OK : hetra_blame_death(self->meeting->seat.host);
 }
 
 hetra_status hetra_rendezvous_guest(hetra_attendee *self) {

@@ -9,7 +9,8 @@
 
 typedef struct host {
   hetra_attendee *self;
-  // The listener, then the guests by rank, then the strangers.
+  int32_t rank;
+  // The guests by rank, with the listener in the host's own place; then the strangers.
   int sockets[HETRA_MAX_GROUP_SIZE + MAX_STRANGERS];
   int32_t accepted;
   uint64_t absent;  // a bit for each rank that has not been heard from, or is being waited for
@@ -34,20 +35,20 @@ static hetra_status timed_out(const host *h, int32_t waiter) {
 static hetra_status listen_at_venue(host *h) {
   int64_t deadline = hetra_min(h->self->deadline, hetra_now() + HETRA_GRACE);
   for (;; hetra_sleep(5 * HETRA_MILLISECOND)) {
-    HETRA_TRY(hetra_socket_listen(h->self->address, &h->sockets[0]));
-    if (h->sockets[0] >= 0) return HETRA_OK;
+    HETRA_TRY(hetra_socket_listen(h->self->address, &h->sockets[h->rank]));
+    if (h->sockets[h->rank] >= 0) return HETRA_OK;
     if (hetra_now() < deadline) continue;
     return HETRA_FAIL(HETRA_ERROR_BUSY,
-                      "another rank 0 is forming a group at @%s; give each job its own HETRA_JOB "
+                      "another rank %d is forming a group at @%s; give each job its own HETRA_JOB "
                       "or id, and groups that form together their own names",
-                      h->self->address);
+                      h->rank, h->self->address);
   }
 }
 
 // The oldest stranger makes room. If it was a guest after all, it will call again.
 static hetra_status accept_stranger(host *h) {
   int connection;
-  HETRA_TRY(hetra_socket_accept(h->sockets[0], &connection));
+  HETRA_TRY(hetra_socket_accept(h->sockets[h->rank], &connection));
   if (connection < 0) return HETRA_OK;
   int *place = &h->sockets[HETRA_MAX_GROUP_SIZE + h->accepted++ % MAX_STRANGERS];
   hetra_close(place);
@@ -55,21 +56,35 @@ static hetra_status accept_stranger(host *h) {
   return HETRA_OK;
 }
 
+// A subgroup's guest is known by its place in the host's list, whatever its own list says.
+static hetra_status receive_hello(const host *h, int connection, hetra_word *hello,
+                                  hetra_credentials *credentials) {
+  const hetra_seat *seat = &h->self->meeting->seat;
+  hetra_status status = hetra_word_receive(connection, hello, credentials, credentials ? 1 : 0);
+  for (int32_t rank = 0; seat->members && hello->protocol == HETRA_PROTOCOL && rank < seat->size;
+       rank++) {
+    if (seat->members[rank] == hello->member) hello->rank = rank;
+  }
+  return status;
+}
+
 static hetra_status check_hello(const host *h, const hetra_word *hello) {
-  int32_t size = h->self->meeting->seat.size;
+  const hetra_word *own = &h->self->hello;
   if (hello->protocol != HETRA_PROTOCOL) {
     return HETRA_FAIL(HETRA_ERROR_INCOMPATIBLE,
-                      "rank %d has Hetra %.32s (protocol %u) but rank 0 has %s (protocol %d)",
-                      hello->rank, hello->text, hello->protocol, hetra_version(), HETRA_PROTOCOL);
+                      "rank %d has Hetra %.32s (protocol %u) but rank %d has %s (protocol %d)",
+                      hello->rank, hello->text, hello->protocol, h->rank, hetra_version(),
+                      HETRA_PROTOCOL);
   }
-  if (hello->size != size) {
-    return HETRA_FAIL(HETRA_ERROR_MISMATCH, "rank %d expects a group of %d but rank 0 expects %d",
-                      hello->rank, hello->size, size);
+  if (hello->size != own->size) {
+    return HETRA_FAIL(HETRA_ERROR_MISMATCH, "rank %d expects a group of %d but rank %d expects %d",
+                      hello->rank, hello->size, h->rank, own->size);
   }
-  if (hello->order != h->self->meeting->seat.order) {
-    return HETRA_FAIL(HETRA_ERROR_MISMATCH,
-                      "the subgroup's rank %d lists its members in another order than its rank 0",
-                      hello->rank);
+  if (hello->order != own->order) {
+    return HETRA_FAIL(
+        HETRA_ERROR_MISMATCH,
+        "the parent's ranks %d and %d list the subgroup's members in different orders", own->member,
+        hello->member);
   }
   if (!(h->absent & bit(hello->rank))) {
     return HETRA_FAIL(HETRA_ERROR_MISMATCH, "two members of the group both claim to be rank %d",
@@ -82,7 +97,7 @@ static hetra_status check_hello(const host *h, const hetra_word *hello) {
 static hetra_status greet(host *h, int *stranger) {
   hetra_word hello;
   hetra_credentials credentials = {-1, -1};
-  hetra_status status = hetra_word_receive(*stranger, &hello, &credentials, 1);
+  hetra_status status = receive_hello(h, *stranger, &hello, &credentials);
   if (status == HETRA_ERROR_PEER_DIED || (status == HETRA_OK && hello.kind != HETRA_WORD_HELLO)) {
     hetra_credentials_close(&credentials);
     hetra_close(stranger);
@@ -122,19 +137,21 @@ static hetra_status await_absent(host *h) {
   while (h->absent) {
     int32_t ready =
         hetra_poll(h->sockets, HETRA_COUNT_OF(h->sockets), hetra_next_slice(h->self->deadline));
-    if (ready == 0) HETRA_TRY(accept_stranger(h));
-    if (ready > 0 && ready < HETRA_MAX_GROUP_SIZE) HETRA_TRY(hear_guest(h, ready));
-    if (ready >= HETRA_MAX_GROUP_SIZE) HETRA_TRY(greet(h, &h->sockets[ready]));
+    if (ready >= HETRA_MAX_GROUP_SIZE) {
+      HETRA_TRY(greet(h, &h->sockets[ready]));
+    } else if (ready >= 0) {
+      HETRA_TRY(ready == h->rank ? accept_stranger(h) : hear_guest(h, ready));
+    }
     if (!h->absent) break;
     hetra_status status = meeting->watch(meeting->context);
-    if (status != HETRA_OK) return hetra_blame_joining(0, status, hetra_error_message());
-    if (hetra_now() >= h->self->deadline) return timed_out(h, 0);
+    if (status != HETRA_OK) return hetra_blame_joining(h->rank, status, hetra_error_message());
+    if (hetra_now() >= h->self->deadline) return timed_out(h, h->rank);
   }
   return HETRA_OK;
 }
 
 static void close_door(host *h) {
-  hetra_close(&h->sockets[0]);
+  hetra_close(&h->sockets[h->rank]);
   for (int32_t i = 0; i < MAX_STRANGERS; i++) hetra_close(&h->sockets[HETRA_MAX_GROUP_SIZE + i]);
 }
 
@@ -145,19 +162,20 @@ static hetra_status introduce(host *h) {
   h->roster.cpus = hetra_cpu_share_count(&h->cpus);
   hetra_word roster = hetra_word_compose(self, HETRA_WORD_ROSTER, HETRA_OK);
   roster.roster = h->roster;
-  self->all[0] = meeting->credentials;
+  self->all[h->rank] = meeting->credentials;
   self->deadline = hetra_now() + meeting->timeout;
   // One guest at a time: descriptors in flight count against the sender's limit on open files.
   hetra_status status = HETRA_OK;
-  for (int32_t rank = 1; rank < meeting->seat.size && status == HETRA_OK; rank++) {
+  for (int32_t rank = 0; rank < meeting->seat.size && status == HETRA_OK; rank++) {
+    if (rank == h->rank) continue;
     h->absent = bit(rank);
     status = hetra_word_send(h->sockets[rank], &roster, self->all, meeting->seat.size);
     if (status == HETRA_OK || status == HETRA_ERROR_PEER_DIED) status = await_absent(h);
   }
-  self->all[0] = (hetra_credentials){-1, -1};
+  self->all[h->rank] = (hetra_credentials){-1, -1};
   HETRA_TRY(status);
   status = meeting->attach(meeting->context, &h->roster, self->all);
-  return status == HETRA_OK ? status : hetra_blame_joining(0, status, hetra_error_message());
+  return status == HETRA_OK ? status : hetra_blame_joining(h->rank, status, hetra_error_message());
 }
 
 // Tells the failure to ranks that are a moment late, which would otherwise wait out their timeout.
@@ -165,10 +183,10 @@ static hetra_status introduce(host *h) {
 static void linger(host *h, const hetra_word *verdict) {
   for (int64_t deadline = hetra_now() + HETRA_GRACE; h->absent && hetra_now() < deadline;) {
     int32_t ready = hetra_poll(h->sockets, HETRA_COUNT_OF(h->sockets), hetra_next_slice(deadline));
-    if (ready == 0 && accept_stranger(h) != HETRA_OK) return;
-    if (ready <= 0) continue;
+    if (ready == h->rank && accept_stranger(h) != HETRA_OK) return;
+    if (ready < HETRA_MAX_GROUP_SIZE) continue;
     hetra_word hello;
-    if (hetra_word_receive(h->sockets[ready], &hello, NULL, 0) == HETRA_OK &&
+    if (receive_hello(h, h->sockets[ready], &hello, NULL) == HETRA_OK &&
         hello.kind == HETRA_WORD_HELLO && (h->absent & bit(hello.rank))) {
       hetra_word_tell(h->sockets[ready], verdict);
       h->absent &= ~bit(hello.rank);
@@ -179,26 +197,27 @@ static void linger(host *h, const hetra_word *verdict) {
 
 hetra_status hetra_rendezvous_host(hetra_attendee *self) {
   int32_t size = self->meeting->seat.size;
-  host h = {
-      .self = self, .absent = (UINT64_MAX >> (64 - size)) & ~bit(0), .cpus = self->hello.cpus};
-  h.roster.processes[0] = self->hello.roster.processes[0];
+  host h = {.self = self, .rank = self->meeting->seat.host, .cpus = self->hello.cpus};
+  h.absent = (UINT64_MAX >> (64 - size)) & ~bit(h.rank);
+  h.roster.processes[h.rank] = self->hello.roster.processes[0];
   for (size_t i = 0; i < HETRA_COUNT_OF(h.sockets); i++) h.sockets[i] = -1;
 
   hetra_status status = size > 1 ? listen_at_venue(&h) : HETRA_OK;
   if (self->hello.status)
-    status = hetra_blame_joining(0, hetra_word_status(&self->hello), self->hello.text);
+    status = hetra_blame_joining(h.rank, hetra_word_status(&self->hello), self->hello.text);
   if (status == HETRA_OK) status = await_absent(&h);
   // The venue is free before any guest can go on to another meeting there.
   if (!h.absent) close_door(&h);
   if (status == HETRA_OK) status = introduce(&h);
 
   hetra_word verdict = hetra_word_compose(self, HETRA_WORD_GO, status);
-  for (int32_t rank = 1; rank < size; rank++) {
+  for (int32_t rank = 0; rank < size; rank++) {
+    if (rank == h.rank) continue;
     if (h.sockets[rank] >= 0) hetra_word_tell(h.sockets[rank], &verdict);
     hetra_close(&h.sockets[rank]);
   }
   bool gave_up = status == HETRA_ERROR_TIMEOUT || status == HETRA_ERROR_INTERRUPTED;
-  if (h.sockets[0] >= 0 && !gave_up) linger(&h, &verdict);
+  if (h.sockets[h.rank] >= 0 && !gave_up) linger(&h, &verdict);
   close_door(&h);
   return status == HETRA_OK ? status : HETRA_FAIL(status, "%s", verdict.text);
 }

@@ -13,7 +13,10 @@ typedef struct hetra_venue {
 typedef struct hetra_seat {
   hetra_venue venue;
   int32_t rank, size;
-  uint64_t order;  // a hash of a subgroup's list of members, which all of them must share
+  // The rank that listens. A subgroup's is its lowest member, on whom all agree even if they list
+  // the members differently.
+  int32_t host;
+  const int32_t *members;  // a subgroup's, as ranks of its parent; otherwise NULL
 } hetra_seat;
 
 // A venue of its own for each value of `bytes`.

@@ -31,7 +31,8 @@ typedef struct hetra_word {
   int32_t status;                 // FAILED, or a HELLO from a rank that could not prepare
   char text[HETRA_MESSAGE_SIZE];  // its reason; otherwise the library's version
 
-  uint64_t order;        // HELLO
+  uint64_t order;        // HELLO to a subgroup: a hash of its list of members
+  int32_t member;        // and which of them this is
   hetra_cpu_share cpus;  // HELLO
   hetra_roster roster;   // ROSTER; a HELLO has only its own process, first
 } hetra_word;

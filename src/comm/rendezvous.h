@@ -1,6 +1,6 @@
 // The meeting at which ranks hand each other their shared memory and lifelines.
 //
-// Rank 0 is the host, and listens on the venue's socket. With each guest:
+// One rank is the host, and listens on the venue's socket. With each guest:
 //
 //   guest  HELLO + its two descriptors      host  WELCOME
 //   host   ROSTER + everyone's descriptors  guest READY, once it has attached them

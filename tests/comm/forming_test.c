@@ -152,16 +152,29 @@ static void bad_members(member *self) {
 
 TEST(a_bad_list_of_members_is_refused) { run_threads(2, bad_members); }
 
+typedef const int32_t orders[3][3];  // each rank's list
+
 static void order_differently(member *self) {
-  const int32_t orders[][3] = {{0, 1, 2}, {0, 1, 2}, {1, 0, 2}};
+  orders *lists = self->context;
   hetra_group *group = NULL;
-  assert_fails(hetra_group_create_subgroup(self->group, orders[self->rank], 3, NULL, &group),
-               HETRA_ERROR_MISMATCH, "rank 2", "order");
+  assert_fails(
+      hetra_group_create_subgroup(self->group, (*lists)[self->rank], 3, &self->job.options, &group),
+      HETRA_ERROR_MISMATCH, "ranks 0 and 2", "different orders");
+  assert_ok(hetra_group_create_subgroup(self->group, (*lists)[2], 3, NULL, &group));
+  assert_int_equal((*lists)[2][hetra_group_rank(group)], self->rank);
+  assert_group_works(group);
+  hetra_group_release(group);
   meet(self);
 }
 
-TEST(members_that_list_a_subgroup_in_different_orders_are_told) {
-  run_threads(3, order_differently);
+TEST(members_that_list_a_subgroup_in_different_orders_are_told_and_can_try_again) {
+  static orders cases[] = {{{0, 1, 2}, {0, 1, 2}, {1, 0, 2}},   // each has a rank of its own
+                           {{0, 1, 2}, {0, 1, 2}, {2, 1, 0}},   // two come first
+                           {{2, 1, 0}, {2, 1, 0}, {1, 0, 2}},   // none does
+                           {{0, 1, 2}, {0, 1, 2}, {0, 2, 1}}};  // two come second
+  FOR_EACH (each, cases) {
+    run_ranks((job){order_differently, 3, .options.timeout_seconds = 20, .context = (void *)each});
+  }
 }
 
 static void lose_a_member(member *self) {
