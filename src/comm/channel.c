@@ -54,8 +54,10 @@ static hetra_status attach(void *context, const hetra_roster *roster, hetra_cred
 
 static hetra_status watch(void *context) {
   const opening *state = context;
-  if (state->parent) HETRA_TRY(hetra_channel_check_members(state->parent, state->members));
-  return hetra_channel_check_interrupt(state->channel);
+  hetra_status status =
+      state->parent ? hetra_channel_check_members(state->parent, state->members) : HETRA_OK;
+  if (status == HETRA_OK) return hetra_channel_check_interrupt(state->channel);
+  return HETRA_FAIL(status, "in the parent group, %s", hetra_error_message());
 }
 
 hetra_status hetra_channel_open(hetra_channel *channel, hetra_seat seat,

@@ -182,7 +182,7 @@ static void lose_a_member(member *self) {
   hetra_group *group = NULL;
   const int32_t members[] = {self->rank ? 2 : 0, self->rank ? 1 : 2};
   assert_fails(hetra_group_create_subgroup(self->group, members, 2, NULL, &group),
-               HETRA_ERROR_PEER_DIED, "rank 2");
+               HETRA_ERROR_PEER_DIED, "in the parent group, rank 2 died");
 }
 
 TEST(a_subgroup_does_not_wait_for_a_member_that_has_died) { run_processes(3, lose_a_member); }
