@@ -11,15 +11,20 @@ static hetra_status check_patience(const hetra_attendee *self) {
       self->meeting->seat.rank, self->meeting->seat.size, self->meeting->seat.host, self->address);
 }
 
-// Reports this rank's failure, and prefers the host's account, which knows who is missing.
-static hetra_status give_up(const hetra_attendee *self, int connection, hetra_status status) {
-  hetra_word failure = hetra_word_compose(self, HETRA_WORD_FAILED, status), verdict;
+// Reports this rank's failure, and prefers the host's account, which knows who is missing. That
+// may be a GO that was already on its way, and the others have then formed the group with this
+// rank.
+static hetra_status give_up(const hetra_attendee *self, int connection, hetra_status status,
+                            hetra_word *verdict) {
+  hetra_word failure = hetra_word_compose(self, HETRA_WORD_FAILED, status);
   hetra_word_tell(connection, &failure);
-  bool answered = hetra_poll(&connection, 1, 4 * HETRA_WAIT_SLICE) == 0 &&
-                  hetra_word_receive(connection, &verdict, NULL, 0) == HETRA_OK &&
-                  verdict.kind == HETRA_WORD_FAILED;
-  return answered ? HETRA_FAIL(hetra_word_status(&verdict), "%s", verdict.text)
-                  : HETRA_FAIL(status, "%s", failure.text);
+  if (hetra_poll(&connection, 1, 4 * HETRA_WAIT_SLICE) == 0 &&
+      hetra_word_receive(connection, verdict, NULL, 0) == HETRA_OK) {
+    if (verdict->kind == HETRA_WORD_FAILED)
+      return HETRA_FAIL(hetra_word_status(verdict), "%s", verdict->text);
+    if (verdict->kind == HETRA_WORD_GO && status != HETRA_ERROR_INTERRUPTED) return HETRA_OK;
+  }
+  return HETRA_FAIL(status, "%s", failure.text);
 }
 
 // Leaves `in` with kind 0 if the host has hung up.
@@ -34,7 +39,7 @@ static hetra_status await_host(hetra_attendee *self, int connection, hetra_word_
                                 expected == HETRA_WORD_ROSTER ? self->meeting->seat.size : 0);
     if (status == HETRA_ERROR_PEER_DIED) return HETRA_OK;
   }
-  if (status != HETRA_OK) return give_up(self, connection, status);
+  if (status != HETRA_OK) return give_up(self, connection, status, in);
   if (in->kind == HETRA_WORD_FAILED) return HETRA_FAIL(hetra_word_status(in), "%s", in->text);
   if (in->kind == expected) return HETRA_OK;
   return HETRA_FAIL(HETRA_ERROR_INCOMPATIBLE, "what listens at @%s is not rank %d", self->address,
@@ -66,7 +71,7 @@ static hetra_status be_introduced(hetra_attendee *self, int connection) {
   HETRA_TRY(await_host(self, connection, HETRA_WORD_ROSTER, &in));
   if (!in.kind) return hetra_blame_death(self->meeting->seat.host);
   hetra_status status = self->meeting->attach(self->meeting->context, &in.roster, self->all);
-  if (status != HETRA_OK) return give_up(self, connection, status);
+  if (status != HETRA_OK) return give_up(self, connection, status, &in);
   hetra_word ready = hetra_word_compose(self, HETRA_WORD_READY, HETRA_OK);
   hetra_word_tell(connection, &ready);
   self->deadline = hetra_now() + self->meeting->timeout;

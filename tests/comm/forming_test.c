@@ -260,6 +260,44 @@ TEST(a_rank_that_dies_while_the_group_is_forming_is_named) {
   }
 }
 
+typedef struct last_moment {
+  atomic_int listening, stalled, attached, formed;
+} last_moment;
+
+// Rank 2 holds the meeting up until rank 1 waits for the go-ahead. Rank 1 then sleeps through both
+// that and its timeout.
+static bool oversleep(void *context) {
+  member *self = context;
+  last_moment *stage = self->context;
+  if (self->rank == 0) stage->listening = 1;
+  if (self->rank == 2) {
+    stage->stalled = 1;
+    await_count(&stage->attached, 1);
+  }
+  if (self->rank == 1 && mapped_memfd_bytes() > 4 << 20) {  // more than its own segment
+    stage->attached = 1;
+    await_count(&stage->formed, 1);
+    sleep_for(self->job.options.timeout_seconds);
+  }
+  return false;
+}
+
+static void form_at_the_last_moment(member *self) {
+  last_moment *stage = self->context;
+  if (self->rank) await_count(self->rank == 2 ? &stage->listening : &stage->stalled, 1);
+  self->job.options.timeout_seconds = self->rank == 1 ? 2 : 60;
+  self->job.options.interrupt = oversleep;
+  self->job.options.interrupt_context = self;
+  assert_ok(join_as(self, self->rank, self->size));
+  stage->formed = 1;
+  meet(self);
+}
+
+TEST(a_rank_that_gives_up_just_as_the_group_forms_joins_it_after_all) {
+  run_ranks((job){form_at_the_last_moment, 3, .processes = true, .ungrouped = true,
+                  .context = shared_zeroed(sizeof(last_moment))});
+}
+
 static void run_out_of_memory(member *self) {
   int descriptors = count_entries("/proc/self/fd");
   for (int64_t successes = 0;; successes++) {
