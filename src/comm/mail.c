@@ -33,7 +33,6 @@ static hetra_mailbox *mailbox_of(const hetra_channel *channel, int32_t rank) {
 // A peer may leave once it has sent, so only the ranks that this errand still needs must stay.
 static hetra_status check_peers(const errand *e) {
   const hetra_channel *channel = e->channel;
-  HETRA_TRY(hetra_channel_check_open(channel));
   HETRA_TRY(hetra_channel_check_deaths(channel, UINT64_MAX));
   uint64_t others = (UINT64_MAX >> (64 - channel->size)) & ~(UINT64_C(1) << channel->rank);
   uint64_t needed = e->peer == HETRA_ANY_SOURCE ? others : UINT64_C(1) << e->peer;
@@ -54,6 +53,8 @@ static hetra_status wait_for_peer(void *argument) {
     if (hetra_wait(bell, condition, e, hetra_min(spin, slice), slice)) return HETRA_OK;
     hetra_status status = check_peers(e);
     if (condition(e)) return HETRA_OK;
+    // That this rank has closed the group is no failure of the group's.
+    HETRA_TRY(hetra_channel_check_open(channel));
     left = deadline - hetra_now();
     if (status == HETRA_OK && left <= 0) {
       status = HETRA_FAIL(HETRA_ERROR_TIMEOUT, "rank %d timed out after %g s in %s with tag %d",

@@ -203,6 +203,34 @@ TEST(a_peer_that_dies_or_leaves_is_named_to_senders_and_receivers) {
   }
 }
 
+static bool close_group(void *context) {
+  member *self = context;
+  if (self->rank == 0) hetra_group_close(self->group);
+  return false;
+}
+
+static void close_while_receiving(member *self) {
+  self->job.options.interrupt = close_group;
+  self->job.options.interrupt_context = self;
+  assert_ok(hetra_group_create_with_id(&self->id, self->rank, 2, &self->job.options, &self->group));
+  hetra_view view = message(0, 1);
+  if (self->rank == 0) {
+    send_key(self, 7, 1, 1, 0);
+    assert_fails(hetra_receive(self->group, &view, 1, 0, NULL, NULL), HETRA_ERROR_INVALID_STATE,
+                 "closed");
+  }
+  meet(self);
+  if (self->rank == 1) {
+    receive_key(self, 7, 1, 0, 0);
+    assert_fails(hetra_barrier(self->group, NULL), HETRA_ERROR_PEER_LEFT, "rank 0");
+  }
+  free(view.data);
+}
+
+TEST(a_rank_that_closes_its_group_during_a_receive_has_only_left) {
+  run_ranks((job){close_while_receiving, 2, .ungrouped = true});
+}
+
 static void skip_a_send(member *self) {
   hetra_view view = message(0, 1);
   if (self->rank == 0) {
