@@ -92,7 +92,8 @@ hetra_status hetra_channel_check_interrupt(const hetra_channel *channel) {
                     channel->rank);
 }
 
-static uint64_t last_sequence(const hetra_segment *segment) {
+uint64_t hetra_channel_last_call(const hetra_channel *channel, int32_t rank) {
+  const hetra_segment *segment = channel->segments[rank];
   uint64_t even = atomic_load(&segment->flags[0].sequence);
   uint64_t odd = atomic_load(&segment->flags[1].sequence);
   return even > odd ? even : odd;
@@ -108,11 +109,11 @@ hetra_status hetra_channel_describe_timeout(const hetra_channel *channel) {
     }
     // A run of ranks at the same call is named once, so that 64 fit.
     int32_t first = rank;
-    uint64_t sequence = last_sequence(segment);
+    uint64_t sequence = hetra_channel_last_call(channel, rank);
     if (channel->size > 8) {
-      if (rank + 1 < channel->size && last_sequence(channel->segments[rank + 1]) == sequence)
+      if (rank + 1 < channel->size && hetra_channel_last_call(channel, rank + 1) == sequence)
         continue;
-      while (first > 0 && last_sequence(channel->segments[first - 1]) == sequence) first--;
+      while (first > 0 && hetra_channel_last_call(channel, first - 1) == sequence) first--;
     }
     hetra_append(progress, sizeof progress, "%srank %d", *progress ? ", " : "", first);
     if (first < rank) hetra_append(progress, sizeof progress, " to %d", rank);

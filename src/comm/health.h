@@ -27,6 +27,9 @@ void hetra_channel_leave(hetra_channel *channel);
 // A bit for each rank that has left.
 uint64_t hetra_channel_left(const hetra_channel *channel);
 
+// The number of the last call that a rank has begun, or 0.
+uint64_t hetra_channel_last_call(const hetra_channel *channel, int32_t rank);
+
 // Whether a collective could still succeed. A rank that has gone fails the group.
 HETRA_MUST_CHECK hetra_status hetra_channel_status(hetra_channel *channel);
 

@@ -215,3 +215,40 @@ static void overtake_a_blocked_stream(member *self) {
 TEST(a_call_behind_one_on_a_blocked_stream_times_out_and_says_why) {
   run_ranks((job){overtake_a_blocked_stream, 1, .options.timeout_seconds = 0.1});
 }
+
+static hetra_status dawdle(void *unused) {
+  (void)unused;
+  sleep_for(0.05);
+  return HETRA_OK;
+}
+
+static void follow_a_long_queue(member *self) {
+  hetra_stream *stream = new_stream();
+  for (int i = 0; i < 50; i++) {
+    assert_ok(hetra_stream_launch(stream, dawdle, NULL));
+    assert_ok(hetra_barrier(self->group, stream));
+  }
+  assert_ok(hetra_barrier(self->group, NULL));
+  assert_ok(hetra_stream_synchronize(stream));
+  hetra_stream_release(stream);
+}
+
+TEST(a_call_behind_others_that_keep_finishing_does_not_time_out) {
+  run_ranks((job){follow_a_long_queue, 1, .options.timeout_seconds = 2});
+}
+
+static void follow_a_call_that_waits(member *self) {
+  if (self->rank == 0) {
+    hetra_stream *stream = new_stream();
+    for (int i = 0; i < 4; i++) assert_ok(hetra_stream_launch(stream, dawdle, NULL));
+    assert_ok(hetra_barrier(self->group, stream));
+    assert_fails(hetra_barrier(self->group, NULL), HETRA_ERROR_TIMEOUT, "waiting for rank 1");
+    assert_fails(hetra_stream_synchronize(stream), HETRA_ERROR_TIMEOUT, "waiting for rank 1");
+    hetra_stream_release(stream);
+  }
+  meet(self);
+}
+
+TEST(a_call_behind_one_that_waits_for_a_late_rank_names_that_rank) {
+  run_ranks((job){follow_a_call_that_waits, 2, .options.timeout_seconds = 2});
+}
