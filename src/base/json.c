@@ -21,14 +21,17 @@ static size_t escape(const uint8_t **text, char out[6]) {
   size_t length = character_length(*text);
   const void *from = length ? (const void *)*text : "\xef\xbf\xbd";
   *text += length ? length : 1;
+  // The short forms matter: Perfetto shows a \u escape as it is written.
+  static const char letters[0x80] = {['"'] = '"',  ['\\'] = '\\', ['\b'] = 'b', ['\f'] = 'f',
+                                     ['\n'] = 'n', ['\r'] = 'r',  ['\t'] = 't'};
+  if (first < sizeof letters && letters[first]) {
+    memcpy(out, (char[]){'\\', letters[first]}, 2);
+    return 2;
+  }
   if (first < 0x20) {
     static const char hex[] = "0123456789abcdef";
     memcpy(out, (char[]){'\\', 'u', '0', '0', hex[first >> 4], hex[first & 15]}, 6);
     return 6;
-  }
-  if (first == '"' || first == '\\') {
-    memcpy(out, (char[]){'\\', (char)first}, 2);
-    return 2;
   }
   memcpy(out, from, length ? length : 3);
   return length ? length : 3;

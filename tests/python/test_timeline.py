@@ -67,7 +67,8 @@ def test_names_stay_text(play):
         "🚀".encode() * 500: "🚀" * 127,
         b"xyz" + "🚀".encode() * 500: "xyz" + "🚀" * 126,
         b"x" + b'"' * 500: "x" + '"' * 254,
-        b"\n" * 500: "\n" * 85,
+        b"\n" * 500: "\n" * 255,
+        b"\x01" * 500: "\x01" * 85,
     }
     timeline = play("names", *map(os.fsdecode, names))
     expected = [*names.values(), "unnamed"]
