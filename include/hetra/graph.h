@@ -103,7 +103,7 @@ typedef struct hetra_graph_options {
 
 // Collective if there is a group: it blocks until every rank has called. A cycle, a wrong shape or
 // transfers that do not match fail it on all ranks, naming the node, and leave the group usable.
-// The caller owns one reference.
+// A lack of memory or descriptors may abort the group. The caller owns one reference.
 HETRA_CALL hetra_status hetra_graph_compile(const hetra_graph_builder *builder,
                                             const hetra_graph_options *options,
                                             hetra_graph **graph);

@@ -54,6 +54,7 @@ static hetra_status attach(void *context, const hetra_roster *roster, hetra_cred
 
 static hetra_status watch(void *context) {
   const opening *state = context;
+  if (state->channel->options.fails_with_parent) HETRA_TRY(hetra_channel_failure(state->parent));
   hetra_status status =
       state->parent ? hetra_channel_check_members(state->parent, state->members) : HETRA_OK;
   if (status == HETRA_OK) return hetra_channel_check_interrupt(state->channel);

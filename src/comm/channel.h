@@ -57,7 +57,8 @@ typedef struct hetra_channel_options {
   int64_t spin;  // negative: by the number of CPUs
   bool (*interrupt)(void *context);
   void *interrupt_context;
-  int32_t numa_node;  // negative: the caller's
+  int32_t numa_node;       // negative: the caller's
+  bool fails_with_parent;  // already while it forms
 } hetra_channel_options;
 
 typedef struct hetra_channel {

@@ -92,7 +92,9 @@ static hetra_status form(hetra_seat seat, const hetra_group_options *options,
 hetra_status hetra_group_duplicate(hetra_group *group, hetra_group **duplicate) {
   const hetra_channel *channel = &group->channel;
   hetra_seat seat = {.venue = channel->roster.venue, .rank = channel->rank, .size = channel->size};
-  HETRA_TRY(form_with(seat, &channel->options, channel, UINT64_MAX, duplicate));
+  hetra_channel_options options = channel->options;
+  options.fails_with_parent = true;
+  HETRA_TRY(form_with(seat, &options, channel, UINT64_MAX, duplicate));
   (*duplicate)->channel.guardian = channel;
   return HETRA_OK;
 }

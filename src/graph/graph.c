@@ -122,10 +122,12 @@ static hetra_status connect_ranks(hetra_graph *graph) {
                                 &graph->workspace);
 }
 
-// A rank with no memory to go on talking with cannot tell the others in the usual way.
-static hetra_status abandon(const hetra_dag *dag) {
-  hetra_group_abort(dag->group, "it ran out of memory while compiling a graph");
-  return HETRA_FAIL(HETRA_ERROR_OUT_OF_MEMORY, "out of host memory while compiling a graph");
+// A rank that lacks the means to go on talking cannot tell the others in the usual way.
+static hetra_status abandon(const hetra_dag *dag, hetra_status status) {
+  char cause[HETRA_MESSAGE_SIZE] = "";
+  hetra_append(cause, sizeof cause, "compiling a graph failed: %s", hetra_error_message());
+  hetra_group_abort(dag->group, cause);
+  return HETRA_FAIL(status, "%s", cause);
 }
 
 static hetra_status compile(hetra_graph *graph, const hetra_dag *source,
@@ -135,9 +137,11 @@ static hetra_status compile(hetra_graph *graph, const hetra_dag *source,
   if (status == HETRA_OK) status = read_options(given, &options);
   if (status == HETRA_OK) status = hetra_dag_check(&graph->dag);
   status = hetra_dag_order(&graph->dag, status);
-  if (status != HETRA_OK) return status == HETRA_ERROR_OUT_OF_MEMORY ? abandon(source) : status;
+  if (status != HETRA_OK)
+    return status == HETRA_ERROR_OUT_OF_MEMORY ? abandon(source, status) : status;
   HETRA_TRY(hetra_dag_agree(&graph->dag, prepare(graph, &options)));
-  return graph->dag.any_transfers ? connect_ranks(graph) : HETRA_OK;
+  if (graph->dag.any_transfers) status = connect_ranks(graph);
+  return status == HETRA_OK ? status : abandon(source, status);
 }
 
 hetra_status hetra_graph_compile(const hetra_graph_builder *builder,
@@ -145,7 +149,7 @@ hetra_status hetra_graph_compile(const hetra_graph_builder *builder,
   HETRA_REQUIRE(builder);
   HETRA_REQUIRE(graph);
   hetra_graph *created = HETRA_NEW(hetra_graph);
-  if (!created) return abandon(&builder->dag);
+  if (!created) return abandon(&builder->dag, HETRA_ERROR_OUT_OF_MEMORY);
   atomic_init(&created->references, 1);
   created->generation = hetra_fork_generation();
   hetra_status status = compile(created, &builder->dag, options);
