@@ -52,6 +52,11 @@ static void run_node(hetra_frame *frame, int32_t index) {
   frame->spoiled[index] = spoiled;
 }
 
+static void await_previous(const hetra_frame *frame) {
+  if (!frame->previous) return;
+  hetra_ignore(hetra_future_synchronize(frame->previous, HETRA_NO_TIMEOUT, NULL));
+}
+
 static hetra_status run_stretch(void *argument) {
   const stretch *s = argument;
   hetra_frame *frame = s->frame;
@@ -61,8 +66,7 @@ static hetra_status run_stretch(void *argument) {
     hetra_status started =
         frame->awaits_start ? hetra_event_synchronize(frame->events[dag->event_count]) : HETRA_OK;
     if (started != HETRA_OK) cancel(frame, started);
-    if (frame->previous)
-      hetra_ignore(hetra_future_synchronize(frame->previous, HETRA_NO_TIMEOUT, NULL));
+    await_previous(frame);
   }
   for (int32_t place = s->begin; place < s->end; place++)
     run_node(frame, dag->lanes[s->lane][place]);
@@ -90,7 +94,10 @@ static void drop_task(hetra_frame *frame) {
 
 static void finish_stretch(void *argument, hetra_status outcome) {
   hetra_frame *frame = ((stretch *)argument)->frame;
-  if (outcome != HETRA_OK) cancel(frame, outcome);
+  if (outcome != HETRA_OK) {
+    cancel(frame, outcome);
+    await_previous(frame);  // the next run waits only for this one
+  }
   drop_task(frame);
 }
 
