@@ -23,17 +23,22 @@ static hetra_status read_options(const hetra_graph_options *given, hetra_graph_o
                        MOST_IN_FLIGHT);
 }
 
+// Returns how many there are.
+static int32_t list_role(const hetra_dag *dag, hetra_value_role role, int32_t *indices) {
+  int32_t count = 0;
+  for (int32_t i = 0; i < dag->value_count; i++) {
+    if (dag->values[i].role == role) indices[count++] = i;
+  }
+  return count;
+}
+
 static hetra_status list_arguments(hetra_graph *graph) {
   const hetra_dag *dag = &graph->dag;
-  graph->arguments = HETRA_NEW_ARRAY(int32_t, dag->value_count);
-  if (!graph->arguments) return HETRA_ERROR_OUT_OF_MEMORY;
-  for (int32_t i = 0; i < dag->value_count; i++) {
-    if (dag->values[i].role == HETRA_VALUE_INPUT) graph->arguments[graph->input_count++] = i;
-  }
-  for (int32_t i = 0; i < dag->value_count; i++) {
-    if (dag->values[i].role == HETRA_VALUE_OUTPUT)
-      graph->arguments[graph->input_count + graph->output_count++] = i;
-  }
+  int32_t *next = graph->arguments = HETRA_NEW_ARRAY(int32_t, dag->value_count);
+  if (!next) return HETRA_ERROR_OUT_OF_MEMORY;
+  next += graph->input_count = list_role(dag, HETRA_VALUE_INPUT, next);
+  next += graph->output_count = list_role(dag, HETRA_VALUE_OUTPUT, next);
+  graph->constant_count = list_role(dag, HETRA_VALUE_CONSTANT, next);
   return HETRA_OK;
 }
 

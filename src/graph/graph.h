@@ -30,8 +30,8 @@ struct hetra_graph {
   hetra_references references;  // the user's, and one for each run in flight
   uint32_t generation;
   hetra_dag dag;
-  int32_t input_count, output_count;
-  int32_t *arguments;  // the inputs' indices among the values, then the outputs'
+  int32_t input_count, output_count, constant_count;
+  int32_t *arguments;  // the inputs' indices among the values, the outputs', then the constants'
 
   // Transfers have a group of their own, so that they cannot mix with the caller's or another
   // graph's. Both are NULL if no rank has any.

@@ -160,8 +160,10 @@ typedef struct arguments {
 } arguments;
 
 static const hetra_view *argument_at(const hetra_graph *graph, arguments given, int32_t index) {
-  return index < graph->input_count ? &given.inputs[index]
-                                    : &given.outputs[index - graph->input_count];
+  if (index < graph->input_count) return &given.inputs[index];
+  if (index < graph->input_count + graph->output_count)
+    return &given.outputs[index - graph->input_count];
+  return &graph->dag.values[graph->arguments[index]].view;
 }
 
 static hetra_status check_argument(const hetra_graph *graph, arguments given, int32_t index) {
@@ -179,7 +181,9 @@ static hetra_status check_argument(const hetra_graph *graph, arguments given, in
                          hetra_device_label(graph->dag.device).text);
   }
   // Nodes run in an order of the graph's choosing, so an output may share nothing at all.
-  for (int32_t i = 0; written && i < index; i++) {
+  int32_t supplied = graph->input_count + graph->output_count;
+  for (int32_t i = 0; written && i < supplied + graph->constant_count; i++) {
+    if (i >= index && i < supplied) continue;  // a later output looks back at this one
     pair.count = 1;
     HETRA_TRY(hetra_operands_add(&pair, graph->dag.values[graph->arguments[i]].name,
                                  argument_at(graph, given, i), HETRA_READ_ONLY));
