@@ -31,6 +31,10 @@ static hetra_status call_function(const hetra_frame *frame, const hetra_node *no
   call.stream = stream;
   copy_views(frame, node->inputs, call.inputs);
   copy_views(frame, node->outputs, call.outputs);
+  // It may write through plain pointers, which no cache would notice.
+  for (int i = 0; i < HETRA_MAX_NODE_VALUES; i++) {
+    if (node->outputs[i]) hetra_view_bump_version(&call.outputs[i]);
+  }
   return hetra_call_user(invoke, &call);
 }
 
