@@ -1,6 +1,7 @@
 // What each kind of node does.
 #include "graph/graph.h"
 #include "hetra/hetra.h"
+#include "runtime/stream.h"
 
 static const hetra_view *view_of(const hetra_frame *frame, hetra_value value) {
   return value ? &frame->views[value - 1] : NULL;
@@ -70,14 +71,24 @@ static hetra_status queue(const hetra_frame *frame, const hetra_node *node, hetr
   __builtin_unreachable();  // the builder refuses any other kind
 }
 
+// Whatever a failed node did queue must end before its buffers are reused, and the next node needs
+// a stream fit for use. Only a device's graph can replace it, and that has a single lane.
+static HETRA_COLD void recover(hetra_graph *graph) {
+  hetra_stream *stream = graph->device_stream, *fresh;
+  if (hetra_stream_reset(stream) == HETRA_OK || hetra_stream_synchronize(stream) == HETRA_OK)
+    return;
+  if (stream->is_default || hetra_stream_create(stream->device, 0, &fresh) != HETRA_OK) return;
+  graph->device_stream = fresh;
+  hetra_stream_release(stream);
+}
+
 hetra_status hetra_node_run(const hetra_frame *frame, const hetra_node *node) {
   hetra_stream *stream = frame->graph->device_stream;
   hetra_status status = queue(frame, node, stream);
   if (status == HETRA_OK) status = hetra_stream_synchronize(stream);
   if (HETRA_LIKELY(status == HETRA_OK)) return HETRA_OK;
-  // Whatever it did queue must end before its buffers are reused, and leave the stream fit for use.
   hetra_failure *failure = hetra_failure_capture(status);
-  if (hetra_stream_reset(stream) != HETRA_OK) hetra_ignore(hetra_stream_synchronize(stream));
+  recover(frame->graph);
   status = hetra_failure_raise(failure);
   hetra_failure_release(failure);
   return status;
