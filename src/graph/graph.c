@@ -102,13 +102,27 @@ static void free_frame(hetra_frame *frame, int32_t event_count) {
   hetra_heap_free(frame->events);
 }
 
+// Grows the table to its full size now, so that no run has to.
+static hetra_status create_table(hetra_graph *graph, int32_t entries) {
+  HETRA_TRY(hetra_future_table_create(&graph->futures));
+  hetra_future *filler;
+  HETRA_TRY(hetra_future_resolved(NULL, &filler));
+  hetra_status status = HETRA_OK;
+  for (int32_t id = 0; id < entries && status == HETRA_OK; id++) {
+    status = hetra_future_table_add(graph->futures, id, filler);
+  }
+  hetra_future_table_clear(graph->futures);
+  hetra_future_release(filler);
+  return status;
+}
+
 // All that can fail on this rank alone, once the ranks have agreed on the order.
 static hetra_status prepare(hetra_graph *graph, const hetra_graph_options *options) {
   HETRA_TRY(hetra_dag_schedule(&graph->dag, !options->no_overlap));
   HETRA_TRY(hetra_dag_pack(&graph->dag));
   HETRA_TRY(list_arguments(graph));
   HETRA_TRY(create_streams(graph));
-  HETRA_TRY(hetra_future_table_create(&graph->futures));
+  HETRA_TRY(create_table(graph, options->max_in_flight + 1));
   // The table's, the frames', and one each on its way in and on its way out.
   HETRA_TRY(hetra_promise_reserve(2 * options->max_in_flight + 2));
   graph->frames = HETRA_NEW_ARRAY(hetra_frame, options->max_in_flight);
