@@ -51,6 +51,24 @@ TEST(the_fields_of_growable_structs_never_move) {
   assert_offset(hetra_workspace_info, staging_bytes, 32);
 }
 
+TEST(the_fields_of_a_graphs_structs_never_move) {
+  assert_offset(hetra_node, name, 8);
+  assert_offset(hetra_node, kind, 16);
+  assert_offset(hetra_node, inputs, 20);
+  assert_offset(hetra_node, outputs, 52);
+  assert_offset(hetra_node, peer, 84);
+  assert_offset(hetra_node, tag, 88);
+  assert_offset(hetra_node, eps, 92);
+  assert_offset(hetra_node, weight_bias, 96);
+  assert_offset(hetra_node, function, 104);
+  assert_offset(hetra_node, context, 112);
+  assert_offset(hetra_graph_options, max_in_flight, 8);
+  assert_offset(hetra_graph_options, no_overlap, 12);
+  assert_offset(hetra_graph_info, streams, 8);
+  assert_offset(hetra_graph_info, events, 12);
+  assert_offset(hetra_graph_info, intermediate_bytes, 16);
+}
+
 TEST(the_back_end_table_never_moves) {
   assert_offset(hetra_backend, abi, 8);
   assert_offset(hetra_backend, flags, 12);
