@@ -102,6 +102,13 @@ static void free_frame(hetra_frame *frame, int32_t event_count) {
   hetra_heap_free(frame->events);
 }
 
+// Spare futures are pooled, so the pool must cover every live graph. Returns their new total.
+static int32_t claim_futures(int32_t frames) {
+  static _Atomic int32_t claimed;
+  // For each frame, its own, the table's, and one each on its way in and on its way out.
+  return atomic_fetch_add(&claimed, 4 * frames) + 4 * frames;
+}
+
 // Grows the table to its full size now, so that no run has to.
 static hetra_status create_table(hetra_graph *graph, int32_t entries) {
   HETRA_TRY(hetra_future_table_create(&graph->futures));
@@ -123,11 +130,10 @@ static hetra_status prepare(hetra_graph *graph, const hetra_graph_options *optio
   HETRA_TRY(list_arguments(graph));
   HETRA_TRY(create_streams(graph));
   HETRA_TRY(create_table(graph, options->max_in_flight + 1));
-  // The table's, the frames', and one each on its way in and on its way out.
-  HETRA_TRY(hetra_promise_reserve(2 * options->max_in_flight + 2));
   graph->frames = HETRA_NEW_ARRAY(hetra_frame, options->max_in_flight);
   if (!graph->frames) return HETRA_ERROR_OUT_OF_MEMORY;
   graph->frame_count = options->max_in_flight;
+  HETRA_TRY(hetra_promise_reserve(claim_futures(graph->frame_count)));
   for (int32_t i = 0; i < graph->frame_count; i++)
     HETRA_TRY(create_frame(graph, &graph->frames[i]));
   return HETRA_OK;
@@ -190,6 +196,7 @@ void hetra_graph_release(hetra_graph *graph) {
   hetra_future_table_destroy(graph->futures);
   for (int32_t i = 0; i < graph->frame_count; i++)
     free_frame(&graph->frames[i], graph->dag.event_count);
+  claim_futures(-graph->frame_count);
   hetra_heap_free(graph->frames);
   for (int lane = 0; lane < HETRA_LANES; lane++) hetra_stream_release(graph->lanes[lane]);
   hetra_stream_release(graph->device_stream);
