@@ -57,8 +57,10 @@ TEST(a_result_can_be_fetched_after_everything_else_is_released) {
 static void run_warm(member *self) {
   hetra_graph *graph = compile_ring(self, NULL, 64);
   int64_t before = 0;
-  for (int i = 0; i < 200; i++) {
-    if (i == 3) {
+  // A stream's queue is warm once it has two chunks to take in turn.
+  int warm_up = info_of(graph).streams ? 500 : 1;
+  for (int i = 0; i < warm_up + 500; i++) {
+    if (i == warm_up) {
       meet(self);
       before = allocation_count();
     }
