@@ -13,7 +13,7 @@ static void fail_one_branch(member *self) {
   STEP(b, "sibling", &sibling, OUTPUT(b, "y2"), x);
   hetra_graph *graph = compile(b);
   hetra_stream *stream = new_stream();
-  trial run;
+  trial run = {0};
   assert_ok(try_start(&run, graph, 1, 3, stream));
   assert_fails(finish(&run), HETRA_ERROR_SYSTEM, "node \"faulty\" failed: the disk is on fire");
   assert_true(!child.entered && !follower.entered);
@@ -43,7 +43,7 @@ static void fail_before_sending(member *self) {
   if (self->rank != 0) NODE(b, "keep", COPY, {half}, {y});
   hetra_graph *graph = compile(b);
   meet(self);
-  trial run;
+  trial run = {0};
   // Rank 2 is outside the graph, waiting in a call of its own.
   hetra_status status =
       self->rank == 2 ? hetra_barrier(self->group, NULL) : try_start(&run, graph, 1, 1, NULL);
@@ -75,7 +75,7 @@ static void follow_failed_stream(member *self) {
   meet(self);
   gate closed = 0;
   hetra_stream *stream = self->rank ? NULL : failed_stream(mode & 2 ? &closed : NULL);
-  trial run;
+  trial run = {0};
   hetra_status status = try_start(&run, graph, 1, 1, stream);
   open_gate(&closed);
   assert_fails(status == HETRA_OK ? finish(&run) : status, HETRA_ERROR_ABORTED, "no input today");
@@ -206,7 +206,7 @@ static void run_short_of_memory(member *self) {
   hetra_stream *stream = new_stream();
   gate closed = 0;
   block_until_open(stream, &closed);
-  trial run;
+  trial run = {0};
   fail_allocation_after(*successes);
   hetra_status status = try_start(&run, graph, 1, 1, stream);
   bool failed = allocation_did_fail();
@@ -231,7 +231,7 @@ TEST(a_failure_that_the_inline_stream_inherited_cancels_one_run_only) {
   assert_ok(hetra_stream_launch(other, give_up, "upstream"));
   hetra_graph *graph = compile(sketch_step(NULL));
   assert_ok(hetra_stream_wait_stream(NULL, other));
-  trial run;
+  trial run = {0};
   start(&run, graph, 1, NULL);
   assert_fails(finish(&run), HETRA_ERROR_ABORTED, "upstream");
   assert_gives(graph, 1, 2);
@@ -247,7 +247,7 @@ static void inherit_failure(member *self) {
   assert_fails(hetra_event_synchronize(event), HETRA_ERROR_ABORTED, "no input today");
   assert_ok(hetra_stream_wait_event(NULL, event));
   hetra_event_release(event);
-  trial run;
+  trial run = {0};
   start(&run, graph, 1, NULL);
   assert_fails(finish(&run), HETRA_ERROR_ABORTED, "no input today");
   assert_ok(hetra_stream_synchronize(NULL));

@@ -148,6 +148,7 @@ typedef struct span {
 } span;
 
 static void mix(span a, span b, int32_t salt, span out) {
+  assert_that(a.count > 0, "a function has no input");
   for (int64_t i = 0; i < out.count; i++) {
     float other = b.count ? b.data[b.count - 1 - i] : 0;
     out.data[i] = a.data[(i * 3 + salt) % a.count] / 2 - other / 4 + (float)salt / 16;
@@ -298,7 +299,7 @@ static sketch *build(const plan *p, const member *self, actor *actors) {
   }
   // Transfers meet by the order of adding, so among themselves they are shuffled alike on all
   // ranks.
-  int32_t own[MOST_STEPS], common[MOST_STEPS], ids[MOST_STEPS];
+  int32_t own[MOST_STEPS], common[MOST_STEPS], ids[MOST_STEPS] = {0};
   shuffle(own, p->step_count, seeded(p->number * 8 + (uint64_t)self->rank));
   shuffle(common, p->step_count, seeded(~p->number));
   for (int32_t i = 0, next = 0; i < p->step_count; i++) {
@@ -372,6 +373,7 @@ static void check(const plan *p, int32_t rank, int32_t run, attempt *made) {
   for (int32_t i = 0; i < made->count; i++) {
     const quantity *q = &p->values[rank][made->values[i]];
     span actual = span_of(&made->outputs[i]);
+    assert_that(actual.data, "an output has no memory");
     bool right = !memcmp(actual.data, q->serial[run], (size_t)actual.count * sizeof(float));
     bool untouched = actual.data[0] == UNTOUCHED && actual.data[actual.count - 1] == UNTOUCHED;
     bool may_be_cut = failed && p->has_transfers && (untouched || is_transfer(p, q->writer));

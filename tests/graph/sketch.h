@@ -132,6 +132,7 @@ typedef struct trial {
 static inline hetra_status try_start(trial *run, hetra_graph *graph, float x, int32_t output_count,
                                      hetra_stream *stream) {
   hetra_view input = hetra_view_1d(run->x, HETRA_F32, WIDTH), outputs[3];
+  run->future = NULL;
   for (int i = 0; i < WIDTH; i++) run->x[i] = x;
   for (int k = 0; k < 3; k++) {
     for (int i = 0; i < WIDTH; i++) run->y[k][i] = UNTOUCHED;
