@@ -159,7 +159,7 @@ static void outlive_peer(member *self) {
   hetra_graph *graph = compile_with(sketch_ring(self->group, NULL),
                                     (hetra_graph_options){.no_overlap = plan->no_overlap});
   hetra_stream *stream = new_stream();
-  trial before, during;
+  trial before, during = {0};
   start(&before, graph, 1, stream);
   assert_ok(hetra_future_synchronize(before.future, PATIENCE, NULL));
   if (self->rank == 0) start(&during, graph, 1, stream);
