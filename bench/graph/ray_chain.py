@@ -40,7 +40,6 @@ VARIABLES = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_timeline": "0",
-    "RAY_BACKEND_LOG_LEVEL": "warning",
     "RAY_memory_monitor_refresh_ms": "0",
     "OMP_NUM_THREADS": "1",
 }
