@@ -1,16 +1,12 @@
 """Uniform and normal f32 fills beside PyTorch's CPU generator, on one thread.
 
-Usage: random.py BUILD_FOLDER
+Usage: fills.py BUILD_FOLDER
 """
-
-import sys
-
-# This file's folder leads the path, where its name would hide the standard library's module.
-sys.path.pop(0)
 
 import ctypes
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
