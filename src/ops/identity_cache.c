@@ -1,5 +1,6 @@
 #include "hetra/identity_cache.h"
 
+#include "base/fork.h"
 #include "base/heap.h"
 #include "ops/invocation.h"
 #include "ops/result.h"
@@ -17,9 +18,14 @@ typedef struct entry {
 struct hetra_identity_cache {
   hetra_references references;
   int32_t capacity;
-  hetra_lock lock;  // for the list
-  entry *newest;    // the others follow in order of their last use
+  hetra_object_lock lock;  // for the list
+  entry *newest;           // the others follow in order of their last use
 };
+
+static void lock(hetra_identity_cache *cache) {
+  // A list that a fork caught being changed cannot even be released.
+  if (!hetra_object_lock_acquire(&cache->lock)) cache->newest = NULL;
+}
 
 static void release_entry(entry *kept) {
   if (!kept || !hetra_reference_drop(&kept->references)) return;
@@ -51,10 +57,10 @@ void hetra_identity_cache_release(hetra_identity_cache *cache) {
 
 void hetra_identity_cache_clear(hetra_identity_cache *cache) {
   if (!cache) return;
-  hetra_lock_acquire(&cache->lock);
+  lock(cache);
   entry *list = cache->newest;
   cache->newest = NULL;
-  hetra_lock_release(&cache->lock);
+  hetra_object_lock_release(&cache->lock);
   while (list) {
     entry *first = list;
     list = first->next;
@@ -82,19 +88,19 @@ static void push_locked(hetra_identity_cache *cache, entry *kept) {
 
 // A reference to the entry for this call, however stale, which becomes the newest.
 static entry *find(hetra_identity_cache *cache, const hetra_invocation *invocation) {
-  hetra_lock_acquire(&cache->lock);
+  lock(cache);
   entry *found = unlink_locked(cache, invocation, cache->capacity);
   if (found) push_locked(cache, found);
-  hetra_lock_release(&cache->lock);
+  hetra_object_lock_release(&cache->lock);
   return found;
 }
 
 // Takes the place of a stale entry for the same call, or of the oldest if the cache is full.
 static void insert(hetra_identity_cache *cache, entry *fresh) {
-  hetra_lock_acquire(&cache->lock);
+  lock(cache);
   entry *replaced = unlink_locked(cache, &fresh->call.invocation, cache->capacity - 1);
   push_locked(cache, fresh);
-  hetra_lock_release(&cache->lock);
+  hetra_object_lock_release(&cache->lock);
   release_entry(replaced);
 }
 

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include "support/streams.h"
 #include "support/system.h"
 #include "support/tensors.h"
@@ -153,5 +155,27 @@ TEST(threads_may_share_a_cache) {
   call_often(tensor);
   join_thread(other);
   assert_true(runs > 0 && runs < 4000);
+  end(tensor);
+}
+
+static atomic_int stop;
+
+static void *clear_until_stopped(void *unused) {
+  while (!stop) hetra_identity_cache_clear(cache);
+  return unused;
+}
+
+static void call_in_child(void *tensor) {
+  alarm(20);
+  hits(hetra_tensor_view(tensor), 0);
+  assert_true(hits(hetra_tensor_view(tensor), 0));
+}
+
+TEST(a_child_can_use_a_cache_that_another_thread_was_using_at_the_fork) {
+  hetra_tensor *tensor = begin(0);
+  pthread_t other = start_thread(clear_until_stopped, NULL);
+  for (int i = 0; i < 30; i++) assert_process_succeeds(start_process(call_in_child, tensor));
+  stop = 1;
+  join_thread(other);
   end(tensor);
 }
