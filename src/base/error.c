@@ -86,16 +86,24 @@ bool hetra_set_errno_message(const char *format, ...) {
   return error == ENOMEM;
 }
 
-hetra_status hetra_call_user(hetra_status (*function)(void *), void *argument) {
+HETRA_INLINE hetra_status call(hetra_status (*function)(void *), void *argument, bool counted) {
   uint32_t failures = message.failures;
-  message.user_calls++;
+  if (counted) message.user_calls++;
   hetra_status status = function(argument);
-  message.user_calls--;
+  if (counted) message.user_calls--;
   if (HETRA_UNLIKELY(status != HETRA_OK) && message.failures == failures) {
     hetra_set_message("the caller's function returned \"%s\" and left no message",
                       hetra_status_name(status));
   }
   return status;
+}
+
+hetra_status hetra_call_user(hetra_status (*function)(void *), void *argument) {
+  return call(function, argument, true);
+}
+
+hetra_status hetra_call_user_directly(hetra_status (*function)(void *), void *argument) {
+  return call(function, argument, false);
 }
 
 bool hetra_in_user_call(void) { return message.user_calls > 0; }

@@ -18,6 +18,9 @@ hetra_status hetra_call_user(hetra_status (*function)(void *), void *argument);
 // Whether this thread is inside such a call, as it is in a stream's host function.
 bool hetra_in_user_call(void);
 
+// A call that does not count as one: no stream runs the function, so it holds none up.
+hetra_status hetra_call_user_directly(hetra_status (*function)(void *), void *argument);
+
 // A status and its message on their way to other threads. Immutable and reference-counted.
 typedef struct hetra_failure hetra_failure;
 

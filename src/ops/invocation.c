@@ -47,7 +47,7 @@ static hetra_status call(void *argument) {
 
 hetra_status hetra_invocation_run(const hetra_invocation *invocation, hetra_tensor **outputs) {
   attempt made = {.invocation = invocation};
-  hetra_status status = hetra_call_user(call, &made);
+  hetra_status status = hetra_call_user_directly(call, &made);
   for (int32_t i = 0; i < HETRA_MAX_ARGUMENTS; i++) {
     if (status == HETRA_OK && i < invocation->output_count) {
       outputs[i] = made.outputs[i];

@@ -308,3 +308,31 @@ TEST(a_child_can_allocate_whatever_its_parents_threads_and_streams_were_doing) {
   assert_ok(hetra_stream_synchronize(stream));
   hetra_stream_release(stream);
 }
+
+static hetra_status outlast_a_host_functions_patience(void *unused) {
+  (void)unused;
+  while (statistic(cpu(), "num_sync_all_streams") == 0) sleep_for(0.001);
+  sleep_for(1.2);
+  return HETRA_OK;
+}
+
+static hetra_status take_the_whole_limit(const hetra_view *const *inputs, const void *options,
+                                         hetra_tensor **outputs) {
+  (void)inputs;
+  (void)options;
+  return hetra_tensor_create(hetra_cpu(0), HETRA_U8, 1, (int64_t[]){12 * MIB}, outputs);
+}
+
+TEST(a_checkpointed_function_waits_for_memory_as_long_as_its_caller_would) {
+  hetra_stream *slow = new_stream();
+  assert_ok(hetra_memory_set_limit(cpu(), 12 * MIB));
+  assert_ok(hetra_stream_launch(slow, outlast_a_host_functions_patience, NULL));
+  free_in_use(cpu(), 12 * MIB, slow);
+  hetra_invocation call = {sizeof call, take_the_whole_limit, .output_count = 1};
+  hetra_tensor *output = NULL;
+  hetra_checkpoint *checkpoint = NULL;
+  assert_ok(hetra_checkpoint_create(&call, 0, NULL, &output, &checkpoint));
+  hetra_checkpoint_release(checkpoint);
+  hetra_tensor_release(output);
+  hetra_stream_release(slow);
+}
