@@ -203,7 +203,7 @@ static bool has_news(void *context) {
   return atomic_load(&state->queue->submitted) != state->done || atomic_load(&state->queue->closed);
 }
 
-static void *work(void *argument) {
+static hetra_status serve(void *argument) {
   hetra_queue *queue = served = argument;
   worker_state state = {queue, 0};
   const hetra_node *node = hetra_cpu_device_node(queue->device);
@@ -221,7 +221,7 @@ static void *work(void *argument) {
       }
       record *task = (record *)(queue->head->bytes + offset);
       offset += task->size;
-      if (!run(queue, task)) return NULL;
+      if (!run(queue, task)) return HETRA_OK;
       atomic_store(&queue->completed, ++state.done);
       hetra_bell_ring(&queue->progress);
     }
@@ -229,6 +229,12 @@ static void *work(void *argument) {
   hetra_worker_end();
   served = NULL;
   release(queue);
+  return HETRA_OK;
+}
+
+// A task's `finish` holds up the stream as its `run` does, so all of this counts as a user's call.
+static void *work(void *queue) {
+  hetra_ignore(hetra_call_user(serve, queue));
   return NULL;
 }
 

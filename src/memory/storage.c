@@ -1,5 +1,6 @@
 #include "memory/storage.h"
 
+#include "base/error.h"
 #include "base/heap.h"
 #include "memory/allocator.h"
 
@@ -88,13 +89,20 @@ static hetra_status do_nothing(void *argument) {
   return HETRA_OK;
 }
 
+static hetra_status call_deleter(void *argument) {
+  const hetra_storage *storage = argument;
+  storage->deleter(storage->deleter_context);
+  return HETRA_OK;
+}
+
 // After the last release, `references` counts the streams that have yet to pass. A deleter must run
 // without anyone having to look, so those streams get a task rather than an event.
 static void pass(void *argument, hetra_status outcome) {
   (void)outcome;
   hetra_storage *storage = *(hetra_storage **)argument;
   if (!hetra_reference_drop(&storage->references)) return;
-  if (storage->deleter) storage->deleter(storage->deleter_context);
+  // As a host function, since it may be holding up a stream.
+  if (storage->deleter) hetra_ignore(hetra_call_user(call_deleter, storage));
   hetra_heap_free(storage);
 }
 

@@ -336,3 +336,50 @@ TEST(a_checkpointed_function_waits_for_memory_as_long_as_its_caller_would) {
   hetra_tensor_release(output);
   hetra_stream_release(slow);
 }
+
+static void empty_the_cache(void *status) {
+  *(atomic_int *)status = (int)hetra_memory_empty_cache(cpu());
+}
+
+TEST(a_deleter_does_not_wait_for_ever_on_the_stream_that_runs_it) {
+  hetra_stream *stream = new_stream();
+  gate held = 0;
+  atomic_int status = 0;
+  block_until_open(stream, &held);
+  hetra_view own = hetra_view_1d((float[]){0}, HETRA_F32, 1);
+  hetra_tensor *wrapped = NULL;
+  assert_ok(hetra_tensor_wrap(&own, 0, empty_the_cache, &status, &wrapped));
+  assert_ok(hetra_view_record_stream(hetra_tensor_view(wrapped), stream));
+  hetra_tensor_release(wrapped);
+  free_in_use(cpu(), 512, stream);
+  open_gate(&held);
+  await_count(&status, HETRA_ERROR_TIMEOUT);
+  assert_ok(hetra_stream_synchronize(stream));
+  assert_int_equal(status, HETRA_ERROR_TIMEOUT);
+  hetra_stream_release(stream);
+}
+
+static void empty_the_cache_on_finishing(void *argument, hetra_status outcome) {
+  (void)outcome;
+  empty_the_cache(*(atomic_int **)argument);
+}
+
+static hetra_status succeed(void *unused) {
+  (void)unused;
+  return HETRA_OK;
+}
+
+TEST(a_tasks_finish_does_not_wait_for_ever_on_its_own_stream) {
+  hetra_stream *stream = new_stream();
+  gate held = 0;
+  atomic_int status = 0, *address = &status;
+  block_until_open(stream, &held);
+  assert_ok(hetra_stream_submit(stream, (hetra_task){succeed, empty_the_cache_on_finishing},
+                                &address, sizeof address));
+  free_in_use(cpu(), 512, stream);
+  open_gate(&held);
+  await_count(&status, HETRA_ERROR_TIMEOUT);
+  assert_ok(hetra_stream_synchronize(stream));
+  assert_int_equal(status, HETRA_ERROR_TIMEOUT);
+  hetra_stream_release(stream);
+}
