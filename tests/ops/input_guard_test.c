@@ -105,6 +105,16 @@ TEST(bad_arguments_are_refused_by_name) {
   assert_invalid(hetra_input_guard_enter(&guard, 17, &(hetra_argument){"z", &view}, NULL), "17");
 }
 
+TEST(an_output_may_not_share_its_pointer_with_another_argument) {
+  float values[4] = {0};
+  hetra_view strided = every_other(values, 2);
+  const hetra_view *view = &strided;
+  hetra_argument arguments[] = {{"y", &view, DENSE | OUTPUT}, {"x", &view, DENSE}};
+  HETRA_SCOPED_INPUT_GUARD(guard);
+  assert_invalid(hetra_input_guard_enter(&guard, 2, arguments, NULL), "x and y", "one pointer");
+  assert_ptr_equal(view, &strided);
+}
+
 TEST(it_runs_on_the_inputs_device_and_restores_the_current_one) {
   hetra_device first = mock_register(mock_table("mock"), 0), second = {first.type, 1};
   assert_ok(hetra_set_device(first));
