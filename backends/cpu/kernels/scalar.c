@@ -94,7 +94,8 @@ HETRA_INLINE block block_store(hetra_dtype dtype, void *to, block value) {
   uint16_t halves[BLOCK];
   EACH_LANE halves[i] = narrow(dtype, value.lane[i]);
   memcpy(to, halves, sizeof halves);
-  return block_load(dtype, halves);
+  EACH_LANE value.lane[i] = widen(dtype, halves[i]);
+  return value;
 }
 
 HETRA_INLINE float block_fold(hetra_dtype dtype, block value) {
