@@ -13,7 +13,7 @@ UPCALLS = {"hetra_builtin_backend"}
 
 # What the compiler emits by itself, and the parts of the C library that never enter the kernel.
 ANYWHERE = re.compile(
-    r"mem(cpy|move|set|cmp|chr)|str(n?len|n?cmp|r?chr|c?spn|str)|v?snprintf|qsort"
+    r"mem(cpy|move|set|cmp|chr)|str(n?len|n?cmp|r?chr|c?spn|str)|bcmp|v?snprintf|qsort"
     r"|__(\w+_chk|stack_chk_\w+|assert_fail|cpu_\w+|popcount\w+|aarch64_\w+)|_GLOBAL_OFFSET_TABLE_"
 )
 

@@ -53,6 +53,7 @@ static inline void hetra_ignore(hetra_status status) { (void)status; }
 
 static inline int64_t hetra_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t hetra_max(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t hetra_magnitude(int64_t a) { return a < 0 ? -a : a; }
 static inline int64_t hetra_divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }
 static inline int64_t hetra_round_up(int64_t a, int64_t b) { return hetra_divide_up(a, b) * b; }
 

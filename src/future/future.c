@@ -122,11 +122,6 @@ hetra_status hetra_future_resolved(hetra_tensor *value, hetra_future **future) {
   return HETRA_OK;
 }
 
-static hetra_status do_nothing(void *argument) {
-  (void)argument;
-  return HETRA_OK;
-}
-
 static void finish_in_order(void *argument, hetra_status outcome) {
   hetra_future *future = *(hetra_future **)argument;
   hetra_promise_finish(future, outcome == HETRA_OK ? NULL : hetra_failure_capture(outcome));
@@ -143,7 +138,7 @@ static hetra_status follow(hetra_future *future, hetra_stream *stream) {
   HETRA_TRY(hetra_event_create(0, &future->event));
   HETRA_TRY(hetra_event_record(future->event, stream));
   future->event_type = stream->device.type;
-  hetra_task task = {do_nothing, finish_in_order};
+  hetra_task task = {hetra_do_nothing, finish_in_order};
   if (!stream->is_inline) return submit_for(future, task, stream);
   hetra_stream *relay;
   HETRA_TRY(hetra_stream_create(stream->device, 0, &relay));

@@ -47,7 +47,7 @@ static int64_t position_of(const hetra_future_table *table, int64_t id) {
 // NULL if it is not there.
 static hetra_future *extract(hetra_future_table *table, int64_t id) {
   int64_t at = position_of(table, id);
-  if (at == table->count || table->entries[at].id != id) return NULL;
+  if (at >= table->count || table->entries[at].id != id) return NULL;
   hetra_future *future = table->entries[at].future;
   memmove(&table->entries[at], &table->entries[at + 1],
           (size_t)(--table->count - at) * sizeof(entry));

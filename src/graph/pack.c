@@ -46,10 +46,10 @@ static hetra_status pack(hetra_dag *dag, lifetime *lives, buffer *buffers) {
   int32_t count = 0;
   for (int64_t i = 0; i < dag->node_count * HETRA_MAX_NODE_VALUES; i++) {
     const hetra_dag_node *node = &dag->nodes[dag->sequence[i / HETRA_MAX_NODE_VALUES]];
-    const hetra_dag_value *value =
-        hetra_dag_value_of(dag, node->spec.outputs[i % HETRA_MAX_NODE_VALUES]);
-    if (!value || value->role != HETRA_VALUE_INTERMEDIATE) continue;
-    lifetime *life = &lives[value - dag->values];
+    int32_t index = node->spec.outputs[i % HETRA_MAX_NODE_VALUES] - 1;
+    if (index < 0 || dag->values[index].role != HETRA_VALUE_INTERMEDIATE) continue;
+    const hetra_dag_value *value = &dag->values[index];
+    lifetime *life = &lives[index];
     life->buffer = choose(buffers, count, node, value->bytes);
     count += life->buffer == count;
     buffers[life->buffer].bytes = hetra_max(buffers[life->buffer].bytes, value->bytes);

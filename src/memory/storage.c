@@ -84,11 +84,6 @@ hetra_status hetra_storage_visit_streams(hetra_storage *storage,
   return status;
 }
 
-static hetra_status do_nothing(void *argument) {
-  (void)argument;
-  return HETRA_OK;
-}
-
 static hetra_status call_deleter(void *argument) {
   const hetra_storage *storage = argument;
   storage->deleter(storage->deleter_context);
@@ -116,7 +111,7 @@ void hetra_storage_release(hetra_storage *storage) {
   atomic_store(&storage->references, 1);
   for (hetra_fence *use = storage->uses.first; use; use = use->next) {
     hetra_reference_add(&storage->references);
-    hetra_task task = {do_nothing, pass};
+    hetra_task task = {hetra_do_nothing, pass};
     if (hetra_stream_submit_named(use->stream, NULL, task, &storage, sizeof(hetra_storage *)) !=
         HETRA_OK) {
       hetra_ignore(hetra_stream_synchronize(use->stream));

@@ -7,15 +7,15 @@
 #define SMALL_GAP 256  // bytes that cost less to move than a copy costs to queue
 #define FEW_RUNS 8     // that cost less to queue than a kernel and its scratch memory
 
-static int64_t magnitude(int64_t value) { return value < 0 ? -value : value; }
-
 // The dimensions that move through memory, finest first. Returns how many.
 static int32_t sort_dimensions(const hetra_view *view, int32_t *order) {
   int32_t count = 0;
   for (int32_t i = 0; i < view->rank; i++) {
     if (view->shape[i] == 1 || view->strides[i] == 0) continue;
     int32_t j = count++;
-    for (; j > 0 && magnitude(view->strides[order[j - 1]]) > magnitude(view->strides[i]); j--) {
+    for (;
+         j > 0 && hetra_magnitude(view->strides[order[j - 1]]) > hetra_magnitude(view->strides[i]);
+         j--) {
       order[j] = order[j - 1];
     }
     order[j] = i;
@@ -42,11 +42,11 @@ void hetra_mirror_plan(const hetra_operand *original, bool keep_small_gaps, hetr
     int64_t length = view->shape[order[i]], stride = view->strides[order[i]];
     mirror->view.strides[order[i]] = (stride < 0 ? -mirror->size : mirror->size) / element;
     if (stride < 0) mirror->view.offset += (length - 1) * mirror->size;
-    if (mirror->depth == 0 && magnitude(stride) * element == mirror->run) {
+    if (mirror->depth == 0 && hetra_magnitude(stride) * element == mirror->run) {
       mirror->run *= length;
     } else {
       mirror->outer[mirror->depth].size = length;
-      mirror->outer[mirror->depth++].pitch = magnitude(stride) * element;
+      mirror->outer[mirror->depth++].pitch = hetra_magnitude(stride) * element;
     }
     mirror->size *= length;
   }

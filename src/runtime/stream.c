@@ -191,6 +191,11 @@ hetra_status hetra_stream_submit(hetra_stream *stream, hetra_task task, void *ar
   return hetra_stream_submit_named(stream, "host function", task, argument, size);
 }
 
+hetra_status hetra_do_nothing(void *argument) {
+  (void)argument;
+  return HETRA_OK;
+}
+
 typedef struct host_call {
   hetra_host_function function;
   void *argument;

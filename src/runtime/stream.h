@@ -29,6 +29,9 @@ static inline HETRA_MUST_CHECK hetra_status hetra_stream_resolve(hetra_stream **
   return *stream ? HETRA_OK : hetra_current_stream(hetra_current_device(), stream);
 }
 
+// The `run` of a task that exists for its `finish`.
+hetra_status hetra_do_nothing(void *argument);
+
 // hetra_stream_submit, with the static name of the task's slice on the timeline. NULL draws none,
 // for a task that draws its own or is only bookkeeping.
 HETRA_MUST_CHECK hetra_status hetra_stream_submit_named(hetra_stream *stream, const char *name,

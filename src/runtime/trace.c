@@ -75,11 +75,6 @@ typedef struct mark {
   char name[HETRA_TRACE_NAME_BYTES + 4];
 } mark;
 
-static hetra_status do_nothing(void *argument) {
-  (void)argument;
-  return HETRA_OK;
-}
-
 static hetra_status queue_mark(hetra_stream *stream, void (*draw)(void *, hetra_status),
                                const hetra_slice *slice, hetra_trace_point *point) {
   mark queued = {.track = track_of(stream), .point = point};
@@ -89,7 +84,7 @@ static hetra_status queue_mark(hetra_stream *stream, void (*draw)(void *, hetra_
     if (slice->name) memcpy(queued.name, slice->name, strnlen(slice->name, sizeof queued.name - 1));
     size += strlen(queued.name) + 1;
   }
-  return stream->table->stream_submit(stream->native, (hetra_task){do_nothing, draw}, &queued,
+  return stream->table->stream_submit(stream->native, (hetra_task){hetra_do_nothing, draw}, &queued,
                                       size);
 }
 
@@ -163,7 +158,7 @@ static void await_inline(hetra_trace_point *point) {
 static hetra_status pass_waits(void *argument) {
   hetra_stream *stream = argument;
   hetra_status status =
-      stream->table->stream_submit(stream->native, (hetra_task){.run = do_nothing}, NULL, 0);
+      stream->table->stream_submit(stream->native, (hetra_task){.run = hetra_do_nothing}, NULL, 0);
   arrive_from_awaited();
   return status;
 }

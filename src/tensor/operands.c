@@ -2,12 +2,10 @@
 
 #include "tensor/tensor.h"
 
-static int64_t magnitude(int64_t value) { return value < 0 ? -value : value; }
-
 // Bytes between neighbours along a dimension; 0 if it has none.
 static int64_t pitch(const hetra_operand *operand, int32_t dimension) {
   if (operand->view->shape[dimension] == 1) return 0;
-  return magnitude(operand->view->strides[dimension]) * operand->extent.element_size;
+  return hetra_magnitude(operand->view->strides[dimension]) * operand->extent.element_size;
 }
 
 // True if each dimension steps over everything that the finer ones span. That is enough for the

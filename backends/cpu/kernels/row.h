@@ -36,8 +36,8 @@ HETRA_INLINE block sum_block(form f, const pipeline *p, place at, block squares)
 
 HETRA_INLINE block sum_directly(form f, const pipeline *p, int64_t length) {
   block squares = block_splat(0);
-  FOR_DIRECT(at, length) {
-    FOR_LINES(offset, f.dtype, at) {
+  FOR_DIRECT (at, length) {
+    FOR_LINES (offset, f.dtype, at) {
       hetra_prefetch_to_write(p->claim + offset + HETRA_CLAIM_DISTANCE);
       // With a norm this is left to the second pass, which would otherwise leave memory idle.
       if (!f.norm) hetra_prefetch(p->upcoming + offset);
@@ -58,7 +58,7 @@ HETRA_INLINE block sum_row(form f, const pipeline *p, int64_t direct) {
   } else {
     squares = sum_directly(f, p, direct);
   }
-  FOR_TILED(at, direct, p->row.length) squares = sum_block(f, p, at, squares);
+  FOR_TILED (at, direct, p->row.length) squares = sum_block(f, p, at, squares);
   return squares;
 }
 
@@ -77,11 +77,11 @@ HETRA_INLINE void scale_row(hetra_dtype dtype, bool wide_gamma, const pipeline *
   float mean = block_fold(dtype, squares) / (float)p->row.length;
   block inverse = block_splat(1.0F / __builtin_sqrtf(mean + p->row.eps));
   block bias = block_splat(p->row.weight_bias);
-  FOR_DIRECT(at, direct) {
-    FOR_LINES(offset, dtype, at) hetra_prefetch(p->upcoming + offset);
+  FOR_DIRECT (at, direct) {
+    FOR_LINES (offset, dtype, at) hetra_prefetch(p->upcoming + offset);
     scale_block(dtype, wide_gamma, p, at, inverse, bias);
   }
-  FOR_TILED(at, direct, p->row.length) scale_block(dtype, wide_gamma, p, at, inverse, bias);
+  FOR_TILED (at, direct, p->row.length) scale_block(dtype, wide_gamma, p, at, inverse, bias);
 }
 
 // How many of the row's elements can be reached directly.
