@@ -10,6 +10,7 @@
 static HETRA_THREAD_LOCAL struct {
   char *text;  // allocated at the thread's first failure
   uint32_t failures, user_calls;
+  bool muted;
   hetra_thread_exit on_exit;
 } message;
 
@@ -47,6 +48,7 @@ static void free_message(void) {
 }
 
 static void format_message(const char *format, va_list arguments) {
+  if (message.muted) return;
   // Formatted aside, since an argument may be the previous message.
   char text[HETRA_MESSAGE_SIZE];
   vsnprintf(text, sizeof text, format, arguments);
@@ -58,6 +60,8 @@ static void format_message(const char *format, va_list arguments) {
   }
   memcpy(message.text, text, strlen(text) + 1);
 }
+
+void hetra_mute_messages(bool muted) { message.muted = muted; }
 
 void hetra_set_message(const char *format, ...) {
   va_list arguments;

@@ -21,6 +21,9 @@ bool hetra_in_user_call(void);
 // A call that does not count as one: no stream runs the function, so it holds none up.
 hetra_status hetra_call_user_directly(hetra_status (*function)(void *), void *argument);
 
+// While muted, failures leave this thread's message alone: for a look that clean-up paths take.
+void hetra_mute_messages(bool muted);
+
 // A status and its message on their way to other threads. Immutable and reference-counted.
 typedef struct hetra_failure hetra_failure;
 

@@ -123,9 +123,8 @@ static HETRA_NOINLINE void free_after_uses(hetra_allocator *allocator, hetra_blo
 // The next owner may be another thread, which has an inline stream of its own, or may write the
 // memory directly. Neither would honour a wait that this thread's inline stream only remembers.
 HETRA_INLINE void use_if_awaiting(hetra_block *block, hetra_stream *stream) {
-  bool idle = true;
-  hetra_ignore(stream->table->stream_query(stream->native, &idle));
-  if (HETRA_UNLIKELY(!idle) && hetra_uses_add(&block->uses, stream) != HETRA_OK) {
+  if (HETRA_UNLIKELY(!hetra_stream_is_idle(stream)) &&
+      hetra_uses_add(&block->uses, stream) != HETRA_OK) {
     hetra_ignore(hetra_stream_synchronize(stream));
   }
 }

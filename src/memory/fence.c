@@ -36,15 +36,12 @@ hetra_status hetra_uses_add(hetra_uses *uses, hetra_stream *stream) {
 
 // Memory is freed on the way out of failed calls, whose message a failed stream must not replace.
 bool hetra_fence_is_passed(const hetra_fence *fence) {
-  char message[HETRA_MESSAGE_SIZE];
-  memcpy(message, hetra_error_message(), strlen(hetra_error_message()) + 1);
-  const hetra_backend *table = fence->stream->table;
-  bool passed;
-  hetra_status status = fence->event ? table->event_query(fence->event, &passed)
-                                     : table->stream_query(fence->stream->native, &passed);
-  if (status == HETRA_OK) return passed;
-  hetra_set_message("%s", message);
-  return true;  // a failure is only reported once it has been reached
+  if (!fence->event) return hetra_stream_is_idle(fence->stream);
+  bool passed = true;  // a failure is only reported once it has been reached
+  hetra_mute_messages(true);
+  hetra_ignore(fence->stream->table->event_query(fence->event, &passed));
+  hetra_mute_messages(false);
+  return passed;
 }
 
 static void *record_event(const hetra_stream *stream) {

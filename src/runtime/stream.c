@@ -129,11 +129,16 @@ void hetra_stream_unhold(hetra_stream *stream) {
   hetra_heap_free(stream);
 }
 
-bool hetra_stream_is_spent(hetra_stream *stream) {
-  if (atomic_load(&stream->references) > 0) return false;
+bool hetra_stream_is_idle(hetra_stream *stream) {
   bool idle = true;  // a failure is only reported once the stream is idle
+  hetra_mute_messages(true);
   hetra_ignore(stream->table->stream_query(stream->native, &idle));
+  hetra_mute_messages(false);
   return idle;
+}
+
+bool hetra_stream_is_spent(hetra_stream *stream) {
+  return atomic_load(&stream->references) == 0 && hetra_stream_is_idle(stream);
 }
 
 hetra_device hetra_stream_device(const hetra_stream *stream) {

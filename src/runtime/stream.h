@@ -38,6 +38,9 @@ HETRA_MUST_CHECK hetra_status hetra_stream_submit_named(hetra_stream *stream, co
                                                         hetra_task task, void *argument,
                                                         size_t size);
 
+// Whether its work has ended, well or not. Leaves this thread's message alone.
+bool hetra_stream_is_idle(hetra_stream *stream);
+
 // Memory remembers the streams that have used it by holds rather than references, so that it can
 // tell when one is spent: unreferenced and idle, and so for ever.
 hetra_stream *hetra_stream_hold(hetra_stream *stream);

@@ -383,3 +383,16 @@ TEST(a_tasks_finish_does_not_wait_for_ever_on_its_own_stream) {
   assert_int_equal(status, HETRA_ERROR_TIMEOUT);
   hetra_stream_release(stream);
 }
+
+TEST(freeing_keeps_the_message_of_the_failure_that_is_being_cleaned_up) {
+  hetra_tensor *tensor = bytes_on_cpu(64);
+  hetra_stream *failed = new_stream();
+  assert_ok(hetra_stream_launch(failed, give_up, "another stream's trouble"));
+  assert_ok(hetra_stream_wait_stream(NULL, failed));
+  assert_fails(hetra_stream_synchronize(failed), HETRA_ERROR_ABORTED, "trouble");
+  assert_fails(give_up("the real cause"), HETRA_ERROR_ABORTED, "the real cause");
+  hetra_tensor_release(tensor);
+  assert_string_equal(hetra_error_message(), "the real cause");
+  assert_fails(hetra_stream_synchronize(NULL), HETRA_ERROR_ABORTED, "trouble");
+  hetra_stream_release(failed);
+}
