@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "support/random.h"
+#include "support/system.h"
 #include "support/test.h"
 
 #define SKIPPED 77
@@ -113,6 +114,7 @@ static int run_all(void) {
 }
 
 int main(int count, char **arguments) {
+  if (SANITIZED) pthread_atfork(settle_threads, NULL, NULL);
   setvbuf(stdout, NULL, _IOLBF, 0);
   if (count < 2) return run_all();
   bool listing = strcmp(arguments[1], "--list") == 0;

@@ -49,6 +49,33 @@ pthread_t start_thread(void *(*function)(void *), void *argument) {
 
 void join_thread(pthread_t thread) { assert_int_equal(pthread_join(thread, NULL), 0); }
 
+static bool is_settled(const char *thread) {
+  char path[300], text[1024] = "", state = 'S';
+  snprintf(path, sizeof path, "/proc/self/task/%s/stat", thread);
+  FILE *file = fopen(path, "r");
+  if (!file) return true;
+  const char *fields = fgets(text, sizeof text, file) ? strrchr(text, ')') : NULL;
+  fclose(file);
+  long user = 0, system = 0;  // clock ticks
+  if (fields)
+    sscanf(fields, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %ld %ld", &state, &user, &system);
+  return state == 'S' || state == 'Z' || user + system >= 3;
+}
+
+void settle_threads(void) {
+  for (bool settled = false; !settled;) {
+    DIR *threads = opendir("/proc/self/task");
+    if (!threads) return;
+    settled = true;
+    for (struct dirent *entry; (entry = readdir(threads));) {
+      long id = strtol(entry->d_name, NULL, 10);
+      settled &= id == 0 || id == gettid() || is_settled(entry->d_name);
+    }
+    closedir(threads);
+    if (!settled) sleep_for(0.001);
+  }
+}
+
 pid_t start_process(void (*function)(void *), void *argument) {
   pid_t parent = getpid(), child = fork();
   assert_that(child >= 0, "cannot fork: %s", strerror(errno));

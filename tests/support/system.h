@@ -21,6 +21,10 @@ void *shared_zeroed(size_t size);
 pthread_t start_thread(void *(*function)(void *), void *argument);
 void join_thread(pthread_t thread);
 
+// A sanitizer does not hold its allocator's locks across fork, and a thread takes them as it starts
+// and ends. So there, each fork first waits until every other thread is asleep or well under way.
+void settle_threads(void);
+
 // The child exits when `function` returns, and is killed if the test ends first.
 pid_t start_process(void (*function)(void *), void *argument);
 void assert_process_succeeds(pid_t child);
