@@ -46,6 +46,7 @@ static int64_t position_of(const hetra_future_table *table, int64_t id) {
 
 // NULL if it is not there.
 static hetra_future *extract(hetra_future_table *table, int64_t id) {
+  if (table->count == 0) return NULL;
   int64_t at = position_of(table, id);
   if (at >= table->count || table->entries[at].id != id) return NULL;
   hetra_future *future = table->entries[at].future;
