@@ -101,6 +101,14 @@ HETRA_API int32_t hetra_group_size(const hetra_group *group);
 // HETRA_OK, or why no further call can succeed.
 HETRA_CALL hetra_status hetra_group_status(hetra_group *group);
 
+// Sets how long this rank's waits for a peer may last, those of the group's workspaces and graphs
+// included: a positive number, or HETRA_NO_TIMEOUT. A wait that has begun keeps its limit, and a
+// queued call gets the one in force when it waits. It costs one store.
+HETRA_CALL hetra_status hetra_group_set_timeout(hetra_group *group, double seconds);
+
+// The timeout in seconds, or HETRA_NO_TIMEOUT. Gives 0 for NULL.
+HETRA_API double hetra_group_timeout(const hetra_group *group);
+
 // Each rank's last 16 collectives, for people to read, and how many it has made and begun. A
 // timeout's message ends with the last few. The caller frees the text with hetra_report_free.
 HETRA_CALL hetra_status hetra_group_last_calls(const hetra_group *group, char **text);

@@ -7,7 +7,7 @@
 HETRA_BEGIN_DECLARATIONS
 
 #define HETRA_VERSION_MAJOR 0
-#define HETRA_VERSION_MINOR 1
+#define HETRA_VERSION_MINOR 2
 #define HETRA_VERSION_PATCH 0
 
 #define HETRA_DOTTED_(major, minor, patch) #major "." #minor "." #patch

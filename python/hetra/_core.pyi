@@ -368,6 +368,7 @@ class Collectives:
 
 @disjoint_base
 class Group(Collectives):
+    timeout: float
     @classmethod
     def from_launcher(cls, **options: Unpack[GroupOptions]) -> Self: ...
     @classmethod

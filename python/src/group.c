@@ -24,25 +24,30 @@ PyObject *py_from_group(PyObject *type, bool formed, hetra_group *group) {
   return (PyObject *)self;
 }
 
+static bool to_timeout(PyObject *object, double *seconds) {
+  if (!py_to_double("timeout", object, seconds)) return false;
+  if (object && !(*seconds > 0)) {
+    return py_fail(PyExc_ValueError, "timeout is %R; it must be positive", object);
+  }
+  if (isinf(*seconds)) *seconds = HETRA_NO_TIMEOUT;
+  return true;
+}
+
 bool py_to_group_options(PyObject *const *arguments, hetra_group_options *options) {
   enum { NAME, TIMEOUT, SPIN, NUMA_NODE, HOST };
   *options = (hetra_group_options){sizeof *options, .interrupt = py_interrupt,
                                    .bind_numa_node = arguments[NUMA_NODE]};
-  double *timeout = &options->timeout_seconds, *spin = &options->spin_seconds;
+  double *spin = &options->spin_seconds;
   if (!py_to_text("name", arguments[NAME], &options->name) ||
-      !py_to_double("timeout", arguments[TIMEOUT], timeout) ||
+      !to_timeout(arguments[TIMEOUT], &options->timeout_seconds) ||
       !py_to_double("spin", arguments[SPIN], spin) ||
       !py_to_int32("numa_node", arguments[NUMA_NODE], &options->numa_node) ||
       !py_to_text("host", arguments[HOST], &options->host)) {
     return false;
   }
-  if (arguments[TIMEOUT] && !(*timeout > 0)) {
-    return py_fail(PyExc_ValueError, "timeout is %R; it must be positive", arguments[TIMEOUT]);
-  }
   if (!(*spin >= 0)) {
     return py_fail(PyExc_ValueError, "spin is %R; it must be 0 or more", arguments[SPIN]);
   }
-  if (isinf(*timeout)) *timeout = HETRA_NO_TIMEOUT;
   if (arguments[SPIN] && *spin == 0) *spin = HETRA_NO_SPIN;
   return true;
 }
@@ -220,6 +225,21 @@ PY_FUNCTION(leave, "close", "($self)",
 PY_GETTER(get_rank) { return PyLong_FromLong(((group_object *)self)->rank); }
 PY_GETTER(get_size) { return PyLong_FromLong(((group_object *)self)->size); }
 
+PY_GETTER(get_timeout) {
+  PY_USE_GROUP(group, self);
+  if (!group) return NULL;
+  double seconds = hetra_group_timeout(group);
+  return PyFloat_FromDouble(seconds == HETRA_NO_TIMEOUT ? INFINITY : seconds);
+}
+
+static int set_timeout(PyObject *self, PyObject *value, PY_UNUSED void *closure) {
+  PY_USE_GROUP(group, self);
+  double seconds = 0;
+  bool set = group && (value || py_fail(PyExc_AttributeError, "timeout cannot be deleted")) &&
+             to_timeout(value, &seconds) && py_check(hetra_group_set_timeout(group, seconds));
+  return set ? 0 : -1;
+}
+
 static PyMethodDef methods[] = {PY_ENTRY_WITH(from_launcher, METH_CLASS),
                                 PY_ENTRY_WITH(from_id, METH_CLASS),
                                 PY_ENTRY_WITH(from_all_gather, METH_CLASS),
@@ -237,6 +257,7 @@ static PyMethodDef methods[] = {PY_ENTRY_WITH(from_launcher, METH_CLASS),
 static PyGetSetDef properties[] = {
     {"rank", get_rank, NULL, "This member's number, from 0."},
     {"size", get_size, NULL, "The number of ranks."},
+    {"timeout", get_timeout, set_timeout, "Seconds that a wait for a peer may last; may be inf."},
     {"closed", py_handle_get_closed, NULL, "Whether close() has been called."},
     {NULL}};
 

@@ -36,20 +36,20 @@ static bool is_next_or_troubled(void *context) {
 static HETRA_COLD hetra_status await_turn(void *argument) {
   hetra_call *call = argument;
   hetra_channel *channel = &call->group->channel;
-  int64_t deadline = hetra_now() + channel->options.timeout;
+  int64_t deadline = hetra_now() + hetra_channel_timeout(channel);
   for (uint64_t finished = atomic_load(&call->group->finished);;) {
     hetra_wait(&call->group->turn, is_next_or_troubled, call, hetra_local_spin(), HETRA_WAIT_SLICE);
     if (is_next(call)) return HETRA_OK;
     HETRA_TRY(hetra_channel_status(channel));
     if (hetra_channel_last_call(channel, channel->rank) > finished) {
       finished = atomic_load(&call->group->finished);
-      deadline = hetra_now() + channel->options.timeout;
+      deadline = hetra_now() + hetra_channel_timeout(channel);
     }
     hetra_status status = hetra_channel_check_interrupt(channel);
     if (status == HETRA_OK && hetra_now() >= deadline) {
       status = HETRA_FAIL(HETRA_ERROR_TIMEOUT,
-                          "rank %d timed out in call %" PRIu64 ", %s: its own call %" PRIu64
-                          " is held up on another stream",
+                          "rank %d reached its timeout in call %" PRIu64
+                          ", %s: its own call %" PRIu64 " is held up on another stream",
                           channel->rank, call->sequence, hetra_describe(&call->description).text,
                           finished + 1);
     }

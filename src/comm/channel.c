@@ -55,14 +55,15 @@ static bool arrived_or_troubled(void *context) {
 
 // Every flag is looked at once more after the peers are: a rank may finish this step and exit in
 // between, and is then not to blame.
-static HETRA_COLD hetra_status wait_slowly(hetra_channel *channel, int64_t waited) {
-  int64_t deadline = hetra_now() - waited + channel->options.timeout;
+static HETRA_COLD hetra_status wait_slowly(hetra_channel *channel, int64_t timeout,
+                                           int64_t waited) {
+  int64_t deadline = hetra_now() - waited + timeout;
   for (;;) {
     hetra_status status = hetra_channel_check_members(channel, hetra_all_ranks(channel));
     if (all_arrived(channel)) return HETRA_OK;
     if (status == HETRA_OK) status = hetra_channel_check_interrupt(channel);
     int64_t left = deadline - hetra_now();
-    if (status == HETRA_OK && left <= 0) status = hetra_channel_describe_timeout(channel);
+    if (status == HETRA_OK && left <= 0) status = hetra_channel_describe_timeout(channel, timeout);
     if (status != HETRA_OK) return hetra_channel_fail(channel, status);
     HETRA_TRY(hetra_channel_failure(channel));
     hetra_wait(&channel->commons->bell, arrived_or_troubled, channel, 0,
@@ -72,11 +73,11 @@ static HETRA_COLD hetra_status wait_slowly(hetra_channel *channel, int64_t waite
 
 static hetra_status wait_for_peers(void *argument) {
   hetra_channel *channel = argument;
-  int64_t slice = hetra_min(channel->options.timeout, HETRA_WAIT_SLICE);
+  int64_t timeout = hetra_channel_timeout(channel), slice = hetra_min(timeout, HETRA_WAIT_SLICE);
   int64_t spin = hetra_min(hetra_channel_spin_among(channel, channel->lanes), slice);
   bool woken =
       hetra_wait(&channel->commons->bell, arrived_or_troubled, channel, spin, slice - spin);
-  return all_arrived(channel) ? HETRA_OK : wait_slowly(channel, woken ? 0 : slice);
+  return all_arrived(channel) ? HETRA_OK : wait_slowly(channel, timeout, woken ? 0 : slice);
 }
 
 // Nothing would move this rank's own bytes once the call has returned.
@@ -94,8 +95,8 @@ static bool is_settled(hetra_channel *channel) {
          atomic_load(&channel->commons->settled[channel->step % 2]) == 1 + (uint64_t)channel->step;
 }
 
-static HETRA_COLD hetra_status check_crossing(hetra_channel *channel, int64_t deadline,
-                                              int64_t *troubled_at) {
+static HETRA_COLD hetra_status check_crossing(hetra_channel *channel, int64_t timeout,
+                                              int64_t since, int64_t *troubled_at) {
   HETRA_TRY(hetra_channel_check_thread(channel));
   hetra_status status = hetra_channel_check_members(channel, hetra_all_ranks(channel));
   if (status == HETRA_OK) status = hetra_channel_failure(channel);
@@ -106,13 +107,13 @@ static HETRA_COLD hetra_status check_crossing(hetra_channel *channel, int64_t de
     if (!is_settled(channel) || now >= *troubled_at + LAST_CHANCE) return status;
   }
   HETRA_TRY(hetra_channel_check_interrupt(channel));
-  return now < deadline ? HETRA_OK : hetra_channel_describe_timeout(channel);
+  return now < since + timeout ? HETRA_OK : hetra_channel_describe_timeout(channel, timeout);
 }
 
 static hetra_status wait_across_hosts(void *argument) {
   hetra_channel *channel = argument;
-  int64_t slice = hetra_min(channel->options.timeout, HETRA_WAIT_SLICE), troubled_at = 0;
-  int64_t since = hetra_now(), deadline = since + channel->options.timeout;
+  int64_t timeout = hetra_channel_timeout(channel), slice = hetra_min(timeout, HETRA_WAIT_SLICE);
+  int64_t since = hetra_now(), troubled_at = 0;
   hetra_condition condition = crossed_or_troubled;
   for (int64_t spin = hetra_min(hetra_channel_spin(channel), slice);; spin = 0) {
     atomic_store_explicit(&channel->segments[channel->rank]->polled_at, hetra_now(),
@@ -120,7 +121,7 @@ static hetra_status wait_across_hosts(void *argument) {
     hetra_channel_await(channel, &channel->commons->bell, condition, channel, since, spin,
                         slice - spin);
     hetra_status status =
-        has_crossed(channel) ? HETRA_OK : check_crossing(channel, deadline, &troubled_at);
+        has_crossed(channel) ? HETRA_OK : check_crossing(channel, timeout, since, &troubled_at);
     if (has_crossed(channel)) break;
     if (status != HETRA_OK) return hetra_channel_fail(channel, status);
     if (hetra_channel_is_troubled(channel)) condition = has_crossed;

@@ -76,7 +76,6 @@ typedef struct hetra_segment {
 static inline hetra_segment *hetra_stand_ins(hetra_segment *own) { return own + 1; }
 
 typedef struct hetra_channel_options {
-  int64_t timeout;
   int64_t spin;  // negative: by the number of CPUs
   bool (*interrupt)(void *context);
   void *interrupt_context;
@@ -97,6 +96,7 @@ typedef struct hetra_channel {
   int32_t lane, lanes;
 
   hetra_channel_options options;
+  _Atomic int64_t *timeout;  // the own_timeout of this channel, its first lane or its guardian
   hetra_commons *commons;
   struct hetra_bridge *bridge;  // to the ranks on other hosts, or NULL if there are none
   hetra_segment *segments[HETRA_MAX_GROUP_SIZE];
@@ -112,6 +112,7 @@ typedef struct hetra_channel {
 
   // The other lanes' channels borrow what is above, and lack the rest.
   hetra_lifeline own_lifeline;
+  _Atomic int64_t own_timeout;
   hetra_post_office post_office;
 } hetra_channel;
 
@@ -119,6 +120,7 @@ typedef struct hetra_channel {
 typedef struct hetra_forming {
   hetra_seat seat;
   hetra_channel_options options;
+  int64_t timeout;
   // A rank that has failed already still comes, to say so with this thread's message.
   hetra_status prepared;
   // Either may be NULL. The loss of a member of the parent ends the meeting.
@@ -130,6 +132,11 @@ typedef struct hetra_forming {
 HETRA_MUST_CHECK hetra_status hetra_channel_open(hetra_channel *channel,
                                                  const hetra_forming *forming);
 void hetra_channel_close(hetra_channel *channel);
+
+// The limit of a wait that begins now. It publishes nothing else, so relaxed.
+static inline int64_t hetra_channel_timeout(const hetra_channel *channel) {
+  return atomic_load_explicit(channel->timeout, memory_order_relaxed);
+}
 
 // How long a wait for a peer would poll just now, if each rank had `threads` at work, or one.
 int64_t hetra_channel_spin_among(const hetra_channel *channel, int32_t threads);

@@ -150,7 +150,7 @@ static void plan_summit(opening *state) {
   hetra_summit *summit = &state->summit;
   *summit = (hetra_summit){seat,
                            forming->link,
-                           .timeout = forming->options.timeout,
+                           .timeout = forming->timeout,
                            .watch = watch,
                            .watch_later = watch_interrupt,
                            .context = state};
@@ -174,6 +174,8 @@ hetra_status hetra_channel_open(hetra_channel *channel, const hetra_forming *for
                              .step = HETRA_FIRST_STEP - 1,
                              .lanes = 1,
                              .options = forming->options,
+                             .timeout = &channel->own_timeout,
+                             .own_timeout = forming->timeout,
                              .site = forming->seat.site,
                              .own_lifeline = {-1, -1}};
   for (int32_t i = 0; i < HETRA_MAX_HOST_RANKS; i++) channel->lifelines[i] = -1;
@@ -181,7 +183,7 @@ hetra_status hetra_channel_open(hetra_channel *channel, const hetra_forming *for
                    forming,
                    {.seat = forming->seat,
                     .names = channel->neighbours,
-                    .timeout = forming->options.timeout,
+                    .timeout = forming->timeout,
                     .prepared = forming->prepared,
                     .credentials = {-1, -1},
                     .make_room = make_room,

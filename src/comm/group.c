@@ -21,10 +21,15 @@ hetra_status hetra_group_options_read(const hetra_group_options *given,
                           sizeof *options);
 }
 
+static int64_t timeout_duration(double seconds) {
+  return seconds == HETRA_NO_TIMEOUT ? HETRA_FOREVER : hetra_duration(seconds);
+}
+
 // What it has read by the time of a refusal, with defaults for the rest, serves to tell the others.
 static hetra_status read_options(const hetra_group_options *given, hetra_forming *forming) {
   hetra_channel_options *channel = &forming->options;
-  *channel = (hetra_channel_options){.timeout = DEFAULT_TIMEOUT, .numa_node = -1};
+  *channel = (hetra_channel_options){.numa_node = -1};
+  forming->timeout = DEFAULT_TIMEOUT;
   hetra_group_options options;
   HETRA_TRY(hetra_group_options_read(given, &options));
   hetra_seat *seat = &forming->seat;
@@ -42,16 +47,14 @@ static hetra_status read_options(const hetra_group_options *given, hetra_forming
   if (options.bind_numa_node && options.numa_node < 0) {
     return HETRA_INVALID("numa_node is %d; it cannot be negative", options.numa_node);
   }
-  *channel = (hetra_channel_options){.timeout = timeout < 0   ? HETRA_FOREVER
-                                                : timeout > 0 ? hetra_duration(timeout)
-                                                              : DEFAULT_TIMEOUT,
-                                     .spin = spin < 0   ? 0
+  *channel = (hetra_channel_options){.spin = spin < 0   ? 0
                                              : spin > 0 ? hetra_duration(spin)
                                                         : -1,
                                      .interrupt = options.interrupt,
                                      .interrupt_context = options.interrupt_context,
                                      .numa_node = options.bind_numa_node ? options.numa_node : -1};
-  if (timeout == 0) HETRA_TRY(hetra_config_duration("HETRA_TIMEOUT", &channel->timeout));
+  if (timeout != 0) forming->timeout = timeout_duration(timeout);
+  if (timeout == 0) HETRA_TRY(hetra_config_duration("HETRA_TIMEOUT", &forming->timeout));
   if (!forming->parent) return hetra_site(options.host, &seat->site);
   seat->site = forming->parent->site;
   return HETRA_OK;
@@ -131,10 +134,12 @@ hetra_status hetra_group_duplicate(hetra_group *group, hetra_group **duplicate) 
   const hetra_channel *channel = &group->channel;
   hetra_forming forming = {{channel->roster.venue, channel->rank, channel->size, channel->site},
                            channel->options,
+                           hetra_channel_timeout(channel),
                            .parent = channel};
   forming.options.fails_with_parent = true;
   HETRA_TRY(form(&forming, duplicate));
   (*duplicate)->channel.guardian = channel;
+  (*duplicate)->channel.timeout = channel->timeout;
   return HETRA_OK;
 }
 
@@ -167,7 +172,7 @@ static hetra_status connect(hetra_transport_request request, const hetra_group_o
                             hetra_transport *transport) {
   hetra_forming forming = {0};
   hetra_ignore(read_options(options, &forming));
-  request.timeout_seconds = hetra_seconds(forming.options.timeout);
+  request.timeout_seconds = hetra_seconds(forming.timeout);
   request.interrupt = forming.options.interrupt;
   request.interrupt_context = forming.options.interrupt_context;
   return hetra_transports_connect(&request, transport);
@@ -306,6 +311,20 @@ int32_t hetra_group_size(const hetra_group *group) { return group ? group->chann
 hetra_status hetra_group_status(hetra_group *group) {
   HETRA_REQUIRE(group);
   return hetra_channel_status(&group->channel);
+}
+
+hetra_status hetra_group_set_timeout(hetra_group *group, double seconds) {
+  HETRA_REQUIRE(group);
+  if (!(seconds > 0 || seconds == HETRA_NO_TIMEOUT)) {
+    return HETRA_INVALID("seconds is %g; it must be positive or HETRA_NO_TIMEOUT", seconds);
+  }
+  atomic_store_explicit(group->channel.timeout, timeout_duration(seconds), memory_order_relaxed);
+  return HETRA_OK;
+}
+
+double hetra_group_timeout(const hetra_group *group) {
+  int64_t timeout = group ? hetra_channel_timeout(&group->channel) : 0;
+  return timeout >= HETRA_FOREVER ? HETRA_NO_TIMEOUT : hetra_seconds(timeout);
 }
 
 void hetra_group_close(hetra_group *group) {

@@ -159,7 +159,7 @@ static bool holds_up_news(const hetra_channel *channel, int32_t agent) {
       continue;
     int64_t polled_at =
         atomic_load_explicit(&channel->segments[agent]->polled_at, memory_order_relaxed);
-    return hetra_now() - polled_at > HETRA_WAIT_SLICE + channel->options.timeout / 2;
+    return hetra_now() - polled_at > HETRA_WAIT_SLICE + hetra_channel_timeout(channel) / 2;
   }
   return false;
 }
@@ -168,14 +168,14 @@ static bool is_missing(const hetra_channel *channel, int32_t rank) {
   return !has_posted(channel, rank) || (rank != channel->rank && holds_up_news(channel, rank));
 }
 
-hetra_status hetra_channel_describe_timeout(const hetra_channel *channel) {
+hetra_status hetra_channel_describe_timeout(const hetra_channel *channel, int64_t timeout) {
   if (channel->arrived == channel->size) {
-    return HETRA_FAIL(HETRA_ERROR_TIMEOUT,
-                      "rank %d timed out after %g s waiting for rank %d to receive in call %" PRIu64
-                      ", %s",
-                      channel->rank, hetra_seconds(channel->options.timeout),
-                      hetra_bridge_slow_agent(channel->bridge), channel->sequence,
-                      hetra_describe(channel->call).text);
+    return HETRA_FAIL(
+        HETRA_ERROR_TIMEOUT,
+        "rank %d reached its timeout of %g s waiting for rank %d to receive in call %" PRIu64
+        ", %s",
+        channel->rank, hetra_seconds(timeout), hetra_bridge_slow_agent(channel->bridge),
+        channel->sequence, hetra_describe(channel->call).text);
   }
   char late[HETRA_MESSAGE_SIZE / 4] = "", progress[HETRA_MESSAGE_SIZE] = "";
   const char *caveat = "";
@@ -199,11 +199,10 @@ hetra_status hetra_channel_describe_timeout(const hetra_channel *channel) {
     hetra_append(progress, sizeof progress, ": %" PRIu64, sequence);
   }
   return HETRA_FAIL(HETRA_ERROR_TIMEOUT,
-                    "rank %d timed out after %g s waiting for rank%s %s in call %" PRIu64
+                    "rank %d reached its timeout of %g s waiting for rank%s %s in call %" PRIu64
                     ", %s; the last call that each began is %s%s",
-                    channel->rank, hetra_seconds(channel->options.timeout),
-                    strchr(late, ',') ? "s" : "", late, channel->sequence,
-                    hetra_describe(channel->call).text, progress, caveat);
+                    channel->rank, hetra_seconds(timeout), strchr(late, ',') ? "s" : "", late,
+                    channel->sequence, hetra_describe(channel->call).text, progress, caveat);
 }
 
 hetra_status hetra_channel_describe_mismatch(const hetra_channel *channel) {

@@ -68,7 +68,8 @@ HETRA_COLD void hetra_channel_append_history(const hetra_channel *channel);
 HETRA_MUST_CHECK hetra_status hetra_channel_check_thread(const hetra_channel *channel);
 
 // For the thread that is taking a step.
-HETRA_COLD hetra_status hetra_channel_describe_timeout(const hetra_channel *channel);
+HETRA_COLD hetra_status hetra_channel_describe_timeout(const hetra_channel *channel,
+                                                       int64_t timeout);
 HETRA_COLD hetra_status hetra_channel_describe_mismatch(const hetra_channel *channel);
 
 #endif

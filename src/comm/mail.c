@@ -55,7 +55,7 @@ static hetra_status wait_for_peer(void *argument) {
   const hetra_description *message = &e->letter->call.description;
   hetra_condition condition = e->awaited;
   hetra_bell *bell = &mailbox_of(channel, channel->rank)->bell;
-  int64_t left = channel->options.timeout, since = hetra_now(), deadline = since + left;
+  int64_t left = hetra_channel_timeout(channel), since = hetra_now(), deadline = since + left;
   for (int64_t spin = hetra_channel_spin(channel);; spin = 0) {
     int64_t slice = hetra_min(left, HETRA_WAIT_SLICE);
     if (hetra_channel_await(channel, bell, condition, e, since, hetra_min(spin, slice), slice))
@@ -66,9 +66,10 @@ static hetra_status wait_for_peer(void *argument) {
     HETRA_TRY(hetra_channel_check_open(channel));
     left = deadline - hetra_now();
     if (status == HETRA_OK && left <= 0) {
-      status = HETRA_FAIL(HETRA_ERROR_TIMEOUT, "rank %d timed out after %g s in %s with tag %d",
-                          channel->rank, hetra_seconds(channel->options.timeout),
-                          hetra_describe(message).text, message->tag);
+      status =
+          HETRA_FAIL(HETRA_ERROR_TIMEOUT, "rank %d reached its timeout of %g s in %s with tag %d",
+                     channel->rank, hetra_seconds(hetra_channel_timeout(channel)),
+                     hetra_describe(message).text, message->tag);
     }
     if (status != HETRA_OK) return hetra_channel_fail(channel, status);
   }

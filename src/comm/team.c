@@ -186,7 +186,7 @@ static void leave_seat(member *self) {
 // Waits for `condition` of the member, as a rank does for a peer. A failure is the group's.
 static hetra_status await_member(hetra_channel *channel, hetra_volunteer who, int32_t awaited,
                                  hetra_bell *bell, hetra_condition condition, member *subject) {
-  int64_t timeout = channel->options.timeout, slice = hetra_min(timeout, HETRA_WAIT_SLICE);
+  int64_t timeout = hetra_channel_timeout(channel), slice = hetra_min(timeout, HETRA_WAIT_SLICE);
   int64_t spin = hetra_min(hetra_channel_spin_among(channel, who.team_size), slice);
   if (hetra_wait(bell, condition, subject, spin, slice - spin)) return HETRA_OK;
   int64_t deadline = hetra_now() - slice + timeout;
@@ -194,11 +194,11 @@ static hetra_status await_member(hetra_channel *channel, hetra_volunteer who, in
     HETRA_TRY(hetra_channel_status(channel));
     hetra_status status = hetra_channel_check_interrupt(channel);
     if (status == HETRA_OK && hetra_now() >= deadline) {
-      status =
-          HETRA_FAIL(HETRA_ERROR_TIMEOUT,
-                     "rank %d timed out after %g s waiting for member %d of its team of %d in %s",
-                     channel->rank, hetra_seconds(timeout), awaited, who.team_size,
-                     hetra_describe(who.call).text);
+      status = HETRA_FAIL(
+          HETRA_ERROR_TIMEOUT,
+          "rank %d reached its timeout of %g s waiting for member %d of its team of %d in %s",
+          channel->rank, hetra_seconds(timeout), awaited, who.team_size,
+          hetra_describe(who.call).text);
     }
     if (status != HETRA_OK) return hetra_channel_fail(channel, status);
   } while (!hetra_wait(bell, condition, subject, 0, slice));

@@ -122,6 +122,24 @@ TEST(a_rank_that_skips_a_call_is_named_with_the_call_and_everyones_progress) {
   run_processes(4, skip_a_call);
 }
 
+static void change_the_timeout(member *self) {
+  assert_ok(hetra_group_set_timeout(self->group, HETRA_NO_TIMEOUT));
+  assert_true(hetra_group_timeout(self->group) == HETRA_NO_TIMEOUT);
+  assert_ok(hetra_barrier(self->group, NULL));
+  assert_ok(hetra_group_set_timeout(self->group, 0.125));
+  static const double refused[] = {0, -2, __builtin_nan("")};
+  FOR_EACH (seconds, refused) {
+    assert_invalid(hetra_group_set_timeout(self->group, *seconds), "seconds");
+  }
+  assert_true(hetra_group_timeout(self->group) == 0.125);
+  if (self->rank == 0) {
+    assert_fails(hetra_barrier(self->group, NULL), HETRA_ERROR_TIMEOUT, " timeout of 0.125 s");
+  }
+  meet(self);
+}
+
+TEST(a_new_timeout_applies_to_the_next_wait) { run_ranks((job){change_the_timeout, 2}); }
+
 typedef struct disagreement {
   hetra_status (*call)(member *self, bool odd_one_out);
   const char *odd, *usual;

@@ -323,11 +323,12 @@ TEST(a_departure_or_an_abort_reaches_every_host_and_fails_no_call_that_was_finis
 
 // Rank 2 is the agent of rank 0, whom rank 3 therefore cannot see either.
 static void skip_a_call(member *self) {
-  self->group->channel.options.timeout = (self->rank == 3 ? NEWS_TIME : 60) * HETRA_SECOND;
+  assert_ok(hetra_group_set_timeout(self->group, self->rank == 3 ? NEWS_TIME : 60));
   if (self->rank == 2) meet(self);
-  assert_fails(sum_and_check(self->workspace, LARGE, 0), HETRA_ERROR_TIMEOUT,
-               FORMATTED("rank 3 timed out after %d s waiting for rank 2 in call 2", NEWS_TIME),
-               "rank 2: 1");
+  assert_fails(
+      sum_and_check(self->workspace, LARGE, 0), HETRA_ERROR_TIMEOUT,
+      FORMATTED("rank 3 reached its timeout of %d s waiting for rank 2 in call 2", NEWS_TIME),
+      "rank 2: 1");
   if (self->rank != 2) meet(self);
 }
 
@@ -354,7 +355,8 @@ static void stall_in_a_call(member *self) {
     return;
   }
   meet(self);
-  if (self->rank == last) options->timeout = hetra_duration(last > 1 ? NEWS_TIME : 0.5);
+  if (self->rank == last)
+    assert_ok(hetra_group_set_timeout(self->group, last > 1 ? NEWS_TIME : 0.5));
   hetra_status status = hetra_barrier(self->group, NULL);
   if (self->rank == last) assert_fails(status, HETRA_ERROR_TIMEOUT, self->context);
   meet(self);

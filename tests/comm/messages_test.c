@@ -197,7 +197,7 @@ static void wait_in_vain(member *self) {
   meet(self);
   if (self->rank == 0) {
     assert_fails(hetra_receive(self->group, &view, 1, 5, NULL, NULL), HETRA_ERROR_TIMEOUT,
-                 "rank 0 timed out", "from rank 1", "tag 5");
+                 "rank 0 reached its timeout", "from rank 1", "tag 5");
   }
   meet(self);
   assert_fails(hetra_send(self->group, &view, 0, 0, NULL), HETRA_ERROR_TIMEOUT, "tag 5");

@@ -37,6 +37,18 @@ def test_with_no_launcher_a_group_has_one_rank():
     group.abort()
 
 
+def test_the_timeout_can_be_read_and_set():
+    with Group(timeout=5) as group:
+        assert group.timeout == 5
+        for seconds in (math.inf, 0.25):
+            group.timeout = seconds
+            assert group.timeout == seconds
+        with pytest.raises(ValueError, match="timeout is 0"):
+            group.timeout = 0
+        with pytest.raises(TypeError, match="timeout"):
+            group.timeout = None
+
+
 def test_an_id_pickles_and_a_group_does_not():
     place = GroupId.create()
     copies = [pickle.loads(pickle.dumps(place)) for _ in range(2)]

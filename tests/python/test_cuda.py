@@ -211,7 +211,9 @@ def test_threads_that_share_a_hardware_queue_time_out_and_do_not_hang(simulated)
         simulated(*words, env={"CUDA_DEVICE_MAX_CONNECTIONS": 1, "HETRA_TIMEOUT": seconds}).stdout
         for seconds in (1, 4, 12)  # on a busy machine, forming the group may time out first
     )
-    assert any(re.match(r"fail .* timed out after \d+ s waiting for rank", line) for line in said)
+    assert any(
+        re.match(r"fail .* reached its timeout of \d+ s waiting for rank", line) for line in said
+    )
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ void join_group(member *self) {
   assert_ok(form_group(self));
   assert_ok(hetra_workspace_create(self->group, NULL, &self->workspace));
   self->job.options.timeout_seconds = timeout;
-  if (deferred) self->group->channel.options.timeout = hetra_duration(timeout);
+  if (deferred) assert_ok(hetra_group_set_timeout(self->group, timeout));
 }
 
 void leave_group(member *self) {
@@ -138,7 +138,7 @@ void time_out_after(member *self, double seconds, int32_t absent) {
     const hetra_flag *flags = channel->segments[rank]->lanes[0].flags;
     while (atomic_load(&flags[step % 2].step) != step) sleep_for(1e-3);
   }
-  channel->options.timeout = hetra_duration(seconds);
+  assert_ok(hetra_group_set_timeout(self->group, seconds));
 }
 
 void check_pattern(member *self, hetra_pattern pattern, recipe from) {

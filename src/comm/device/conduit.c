@@ -29,8 +29,9 @@ static hetra_status examine(hetra_conduit *conduit) {
   if (status == HETRA_OK) status = conduit->table.status(conduit->handle);
   int64_t deadline = atomic_load(&conduit->deadline);
   if (status == HETRA_OK && deadline && hetra_now() >= deadline) {
-    status = HETRA_FAIL(HETRA_ERROR_TIMEOUT, "rank %d timed out while %s waited for its peers",
-                        channel->rank, conduit->table.name);
+    status =
+        HETRA_FAIL(HETRA_ERROR_TIMEOUT, "rank %d reached its timeout while %s waited for its peers",
+                   channel->rank, conduit->table.name);
   }
   return status == HETRA_OK ? HETRA_OK : hetra_channel_fail(channel, status);
 }
@@ -104,7 +105,7 @@ static hetra_status load(hetra_conduit *conduit, const hetra_fabric *fabric, con
 // failed to, and will never arrive. Waiting out the timeout for it would fail its vote as well.
 static void hurry_if_a_peer_has_ended(hetra_conduit *conduit) {
   const hetra_channel *channel = conduit->channel;
-  int64_t soon = hetra_now() + hetra_min(channel->options.timeout / 4, OPENING_GRACE);
+  int64_t soon = hetra_now() + hetra_min(hetra_channel_timeout(channel) / 4, OPENING_GRACE);
   for (int32_t rank = 0; rank < channel->size && soon < atomic_load(&conduit->deadline); rank++) {
     if (hetra_channel_last_call(channel, rank) > hetra_channel_last_call(channel, channel->rank)) {
       atomic_store(&conduit->deadline, soon);
@@ -124,7 +125,7 @@ static hetra_status check_waiting(void *argument) {
 
 static hetra_status connect(hetra_conduit *conduit, const hetra_fabric *fabric, const void *id) {
   hetra_channel *channel = conduit->channel;
-  hetra_conduit_start_clock(conduit, channel->options.timeout);
+  hetra_conduit_start_clock(conduit, hetra_channel_timeout(channel));
   HETRA_TRY(conduit->table.open(fabric->device.index, id, channel->rank, channel->size,
                                 check_waiting, conduit, &conduit->handle));
   atomic_store(&conduit->deadline, 0);

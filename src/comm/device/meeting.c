@@ -68,7 +68,7 @@ hetra_status hetra_meet_to_open(hetra_channel *channel, const hetra_call *call) 
     HETRA_TRY(step(channel, task, &(header){0}));  // which a rank that disagrees never takes
   }
   if (is_by_transport(task) && call->has_more) {
-    hetra_conduit_start_clock(task->fabric->conduit, channel->options.timeout);
+    hetra_conduit_start_clock(task->fabric->conduit, hetra_channel_timeout(channel));
   }
   return HETRA_OK;
 }
