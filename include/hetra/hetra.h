@@ -45,6 +45,7 @@
 #include "hetra/random.h"
 #include "hetra/report.h"
 #include "hetra/status.h"
+#include "hetra/store.h"
 #include "hetra/stream.h"
 #include "hetra/team.h"
 #include "hetra/tensor.h"

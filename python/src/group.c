@@ -136,6 +136,19 @@ PY_FUNCTION(from_transport, "from_transport", "($type, transport, *, " PY_GROUP_
   return py_from_group(self, formed, group);
 }
 
+PY_FUNCTION(from_store, "_from_store", "($type, store, rank, size, *, " PY_GROUP_OPTIONS ")",
+            "The ranks that reach one key-value store.") {
+  hetra_store store = py_as_store(arguments[0]);
+  int32_t rank = 0, size = 0;
+  hetra_group_options options;
+  hetra_group *group = NULL;
+  bool formed = py_to_int32("rank", arguments[1], &rank) &&
+                py_to_int32("size", arguments[2], &size) &&
+                py_to_group_options(&arguments[3], &options) &&
+                PY_UNLOCKED(hetra_group_create_with_store(&store, rank, size, &options, &group));
+  return py_from_group(self, formed, group);
+}
+
 PY_FUNCTION(from_mpi_handle, "_from_mpi_handle", "($type, handle, *, " PY_GROUP_OPTIONS ")",
             "The ranks of an MPI communicator, given as its Fortran handle.") {
   int32_t handle = 0;
@@ -244,6 +257,7 @@ static PyMethodDef methods[] = {PY_ENTRY_WITH(from_launcher, METH_CLASS),
                                 PY_ENTRY_WITH(from_id, METH_CLASS),
                                 PY_ENTRY_WITH(from_all_gather, METH_CLASS),
                                 PY_ENTRY_WITH(from_transport, METH_CLASS),
+                                PY_ENTRY_WITH(from_store, METH_CLASS),
                                 PY_ENTRY_WITH(from_mpi_handle, METH_CLASS),
                                 PY_ENTRY(subgroup),
                                 PY_ENTRY(split),

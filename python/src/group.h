@@ -28,4 +28,9 @@ bool py_to_operator(PyObject *object, hetra_operator *result);
 // The table holds a reference to the object until its `close` is called.
 bool py_to_transport(PyObject *object, hetra_transport *transport);
 
+// ---- Stores written in Python (store.c)
+
+// The object has set(key, bytes), get(key) and connect(session, rank, size). The table borrows it.
+hetra_store py_as_store(PyObject *object);
+
 #endif

@@ -66,14 +66,14 @@ static hetra_status check_size(int32_t size) {
                        HETRA_MAX_GROUP_SIZE);
 }
 
-static hetra_status check_rank(int32_t rank, int32_t size) {
+hetra_status hetra_group_check_rank(int32_t rank, int32_t size) {
   HETRA_TRY(check_size(size));
   if (rank >= 0 && rank < size) return HETRA_OK;
   return HETRA_INVALID("rank is %d; in a group of %d it must be from 0 to %d", rank, size,
                        size - 1);
 }
 
-static hetra_status check_one_host(int32_t size) {
+hetra_status hetra_group_check_one_host(int32_t size) {
   if (size <= HETRA_MAX_HOST_RANKS) return HETRA_OK;
   return HETRA_INVALID("the group's size is %d; at most %d ranks can be on one host", size,
                        HETRA_MAX_HOST_RANKS);
@@ -113,9 +113,8 @@ static hetra_status form(hetra_forming *forming, hetra_group **group) {
   return status;
 }
 
-// A rank that knows its seat tells the others whatever else is wrong, so that they do not wait.
-static hetra_forming apply(hetra_seat seat, const hetra_channel *parent,
-                           const hetra_group_options *options, hetra_group **group) {
+hetra_forming hetra_group_prepare(hetra_seat seat, const hetra_channel *parent,
+                                  const hetra_group_options *options, hetra_group **group) {
   hetra_forming forming = {seat, .parent = parent};
   forming.prepared = read_options(options, &forming);
   if (!group) forming.prepared = HETRA_INVALID("group is NULL");
@@ -124,9 +123,9 @@ static hetra_forming apply(hetra_seat seat, const hetra_channel *parent,
 
 static hetra_status form_on_one_host(hetra_seat seat, const hetra_group_options *options,
                                      hetra_group **group) {
-  HETRA_TRY(check_rank(seat.rank, seat.size));
-  HETRA_TRY(check_one_host(seat.size));
-  hetra_forming forming = apply(seat, NULL, options, group);
+  HETRA_TRY(hetra_group_check_rank(seat.rank, seat.size));
+  HETRA_TRY(hetra_group_check_one_host(seat.size));
+  hetra_forming forming = hetra_group_prepare(seat, NULL, options, group);
   return form(&forming, group);
 }
 
@@ -150,7 +149,7 @@ hetra_status hetra_group_create_with_transport(const hetra_transport *transport,
   hetra_transport table;
   HETRA_TRY(hetra_sized_read("hetra_transport", transport,
                              HETRA_SIZE_THROUGH(hetra_transport, close), &table, sizeof table));
-  hetra_status status = check_rank(table.rank, table.size);
+  hetra_status status = hetra_group_check_rank(table.rank, table.size);
   if (!table.send || !table.receive)
     status = HETRA_INVALID("the transport's send or receive is NULL");
   if (status != HETRA_OK) {
@@ -159,8 +158,8 @@ hetra_status hetra_group_create_with_transport(const hetra_transport *transport,
   }
   hetra_link *link;
   HETRA_TRY(hetra_link_open(&table, &link));
-  hetra_forming forming =
-      apply((hetra_seat){.rank = table.rank, .size = table.size}, NULL, options, group);
+  hetra_forming forming = hetra_group_prepare((hetra_seat){.rank = table.rank, .size = table.size},
+                                              NULL, options, group);
   forming.link = link;
   status = form(&forming, group);
   hetra_link_release(link);
@@ -244,7 +243,7 @@ hetra_status hetra_group_create_with_all_gather(hetra_all_gather_function all_ga
                                                 const hetra_group_options *options,
                                                 hetra_group **group) {
   HETRA_REQUIRE(all_gather);
-  HETRA_TRY(check_rank(rank, size));
+  HETRA_TRY(hetra_group_check_rank(rank, size));
   // Nothing may keep this rank from the all-gather, in which the others would wait for ever.
   ballot b = {
       all_gather, context, {0, hetra_user_id(), {{hetra_process_token(), (uint64_t)hetra_now()}}}};
@@ -288,7 +287,7 @@ hetra_status hetra_group_create_subgroup(hetra_group *parent, int32_t size, cons
   }
   // By the lowest member alone, so that ranks whose lists differ otherwise meet and are told.
   seat.venue = hetra_venue_within(outer->roster.venue, &members[seat.host], sizeof *members);
-  hetra_forming forming = apply(seat, outer, options, group);
+  hetra_forming forming = hetra_group_prepare(seat, outer, options, group);
   return form(&forming, group);
 }
 

@@ -32,4 +32,15 @@ HETRA_MUST_CHECK hetra_status hetra_group_duplicate(hetra_group *group, hetra_gr
 HETRA_MUST_CHECK hetra_status hetra_group_options_read(const hetra_group_options *given,
                                                        hetra_group_options *options);
 
+// Reads the options of a rank that is about to form a group. If they or `group` are refused, the
+// rank still takes part, to tell the others so that they do not wait.
+hetra_forming hetra_group_prepare(hetra_seat seat, const hetra_channel *parent,
+                                  const hetra_group_options *options, hetra_group **group);
+
+// Fails unless a group can have this size and this rank.
+HETRA_MUST_CHECK hetra_status hetra_group_check_rank(int32_t rank, int32_t size);
+
+// Fails unless one host can have this many of a group's ranks.
+HETRA_MUST_CHECK hetra_status hetra_group_check_one_host(int32_t size);
+
 #endif

@@ -15,10 +15,10 @@ _UNUSED_TAG = 2
 
 
 class GlooTransport(ThreadedTransport):
-    """Connects to the other ranks through a store whose keys nothing else uses."""
+    """Connects to the other ranks through a store, under a prefix that nothing else uses."""
 
-    def __init__(self, store: Any, rank: int, size: int) -> None:
-        self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, _CONNECTING)
+    def __init__(self, store: Any, prefix: str, rank: int, size: int) -> None:
+        self._gloo = dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, _CONNECTING)
         super().__init__(rank, size)
 
     def send_bytes(self, peer: int, tag: int, data: bytearray) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Protocol, Self, TypedDict, Unpack
 
 from hetra import _core
@@ -90,13 +89,7 @@ class Group(_core.Group):
         rank, size = group.rank(), group.size()
         if isinstance(parent := getattr(group, "hetra_group", None), cls):
             return parent.subgroup(range(size), **options)
-        store = _torch.meeting_store(group)
-        all_gather = partial(_torch.all_gather, store, rank, size, options.get("timeout"))
-        try:
-            return cls.from_all_gather(all_gather, rank, size, **options)
-        except NoTransportError:  # on every rank
-            from hetra.comm._gloo import GlooTransport
-        return cls.from_transport(GlooTransport(store, rank, size), **options)
+        return cls._from_store(_torch.Store(group.get_group_store()), rank, size, **options)
 
     def status(self) -> Error | None:
         """None, or why no further call can succeed. Does not wait."""

@@ -4,13 +4,11 @@ That needs nothing of the group's own back end, so it is the same for gloo and N
 """
 
 import sys
-import time
 from typing import Any
 
 from hetra._checks import wrong_type
-from hetra._errors import InvalidStateError, TimeoutError
-
-_POLL_SECONDS = 0.002
+from hetra._errors import InvalidStateError
+from hetra.comm._transport import Transport
 
 
 def default_group() -> Any:
@@ -29,21 +27,19 @@ def choose_group(group: Any) -> Any:
     return group
 
 
-def meeting_store(group: Any) -> Any:
-    """A part of the group's store that each rank's nth call gets, and nothing else."""
-    store = group.get_group_store()
-    meeting = store.add(f"hetra/meetings/{group.rank()}", 1)
-    return sys.modules["torch.distributed"].PrefixStore(f"hetra/{meeting}", store)
+class Store:
+    """One of PyTorch's stores, as hetra_group_create_with_store uses it."""
 
+    def __init__(self, store: Any) -> None:
+        self._store = store
 
-def all_gather(store: Any, rank: int, size: int, timeout: float | None, mine: bytes) -> list[bytes]:
-    """Polls, since Ctrl-C cannot interrupt a store's own wait."""
-    seconds = timeout or store.timeout.total_seconds()
-    deadline = time.monotonic() + seconds
-    store.set(str(rank), mine)
-    for other in range(size):
-        while not store.check([str(other)]):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"rank {other} has not come to form the group in {seconds:g} s")
-            time.sleep(_POLL_SECONDS)
-    return [store.get(str(other)) for other in range(size)]
+    def set(self, key: str, value: bytes) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> bytes:
+        return bytes(self._store.get(key)) if self._store.check([key]) else b""
+
+    def connect(self, session: str, rank: int, size: int) -> Transport:
+        from hetra.comm._gloo import GlooTransport
+
+        return GlooTransport(self._store, session, rank, size)

@@ -1,5 +1,6 @@
 // Scenes of forming groups.
 #include "faults/sweep.h"
+#include "support/store.h"
 
 // A call that cannot even begin leaves it to the caller to try again or to close the group.
 static hetra_status check_group(hetra_group *group) {
@@ -53,6 +54,16 @@ SCENE(a_group_from_an_all_gather, .size = 2, .forms = true, .holds_on = true, .s
       .counts_inquiries = true) {
   TRY(hetra_group_create_with_all_gather(gather_by_meeting, self, self->rank, self->size,
                                          &self->job.options, &self->group));
+  return check_group(self->group);
+}
+
+static hetra_store store;
+
+static void create_store(void) { store = store_create(); }
+
+SCENE(a_group_from_a_store, .prepare = create_store, .size = 2, .forms = true, .holds_on = true) {
+  TRY(hetra_group_create_with_store(&store, self->rank, self->size, &self->job.options,
+                                    &self->group));
   return check_group(self->group);
 }
 
