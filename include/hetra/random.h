@@ -5,6 +5,9 @@
 // thread may use any generator. Wherever one is an argument, NULL means the default generator of
 // the output's device, or of the current device if the call has no output. A call that is refused
 // leaves the offset alone.
+//
+// A default generator takes its seed from the system's entropy unless you give it one. A forked
+// child draws such a seed anew, and keeps one that you gave.
 #ifndef HETRA_RANDOM_H
 #define HETRA_RANDOM_H
 

@@ -40,14 +40,16 @@ static bool to_seed(PyObject *object, uint64_t *seed) {
 
 static PyObject *generator_new(PY_UNUSED PyTypeObject *type, PyObject *given, PyObject *keywords) {
   static char *names[] = {"seed", NULL};
-  PyObject *number = NULL;
+  PyObject *number = Py_None;
   uint64_t seed = 0;
   hetra_generator *generator;
   if (!PyArg_ParseTupleAndKeywords(given, keywords, "|O:Generator", names, &number) ||
-      !to_seed(number, &seed) || !py_check(hetra_generator_create(seed, &generator))) {
+      !to_seed(number == Py_None ? NULL : number, &seed) ||
+      !py_check(hetra_generator_create(seed, &generator))) {
     return NULL;
   }
-  PyObject *self = wrap(generator);
+  bool is_seeded = number != Py_None || py_check(hetra_generator_seed_from_entropy(generator));
+  PyObject *self = is_seeded ? wrap(generator) : NULL;
   hetra_generator_release(generator);
   return self;
 }
@@ -126,7 +128,9 @@ static PyMethodDef methods[] = {
     PY_ENTRY(set_state),   PY_ENTRY(reduce),       PY_ENTRY(restore),   {NULL}};
 
 static PyType_Slot slots[] = {
-    {Py_tp_doc, "Generator(seed=0)\n--\n\nA Philox4x32-10 generator, which serves any device."},
+    {Py_tp_doc,
+     "Generator(seed=None)\n--\n\n"
+     "A Philox4x32-10 generator, which serves any device. With no seed it starts from entropy."},
     {Py_tp_new, generator_new},
     {Py_tp_dealloc, generator_dealloc},
     {Py_tp_methods, methods},

@@ -9,11 +9,13 @@ typedef struct position {
   uint64_t seed, offset;
 } position;
 
-// All zeros is a default generator with seed 0, which has no references to count.
+// All zeros is a default generator, which has no references to count and no seed yet.
 struct hetra_generator {
   hetra_references references;
   hetra_object_lock lock;
   bool counted;
+  bool is_chosen;     // the caller gave the seed, so a forked child keeps it
+  uint32_t drawn_in;  // otherwise, this_process() of the one that drew it
   position at;
 };
 
@@ -23,7 +25,8 @@ hetra_status hetra_generator_create(uint64_t seed, hetra_generator **generator) 
   HETRA_REQUIRE(generator);
   hetra_generator *created = HETRA_NEW(hetra_generator);
   if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
-  *created = (hetra_generator){.references = 1, .counted = true, .at = {seed, 0}};
+  *created =
+      (hetra_generator){.references = 1, .counted = true, .is_chosen = true, .at = {seed, 0}};
   *generator = created;
   return HETRA_OK;
 }
@@ -51,15 +54,46 @@ void hetra_generator_release(hetra_generator *generator) {
 // A fork that catches it held does no harm: any seed goes with any offset.
 static void lock(hetra_generator *generator) { (void)hetra_object_lock_acquire(&generator->lock); }
 
-static position position_of(hetra_generator *generator) {
-  lock(generator);
-  position at = generator->at;
-  hetra_object_lock_release(&generator->lock);
-  return at;
+static uint32_t this_process(void) { return hetra_fork_generation() + 1; }
+
+static bool has_seed(const hetra_generator *generator) {
+  return generator->is_chosen || generator->drawn_in == this_process();
 }
 
+// Leaves the generator locked, and with a seed, unless it fails.
+static hetra_status lock_seeded(hetra_generator *generator) {
+  lock(generator);
+  if (has_seed(generator)) return HETRA_OK;
+  uint64_t seed;
+  hetra_status status = hetra_entropy(&seed, sizeof seed);
+  if (status == HETRA_OK) {
+    generator->at = (position){seed, 0};
+    generator->drawn_in = this_process();
+  } else {
+    hetra_object_lock_release(&generator->lock);
+  }
+  return status;
+}
+
+static hetra_status get_position(hetra_generator *generator, position *at) {
+  HETRA_TRY(lock_seeded(generator));
+  *at = generator->at;
+  hetra_object_lock_release(&generator->lock);
+  return HETRA_OK;
+}
+
+static void restart(hetra_generator *generator, uint64_t seed, bool is_chosen) {
+  lock(generator);
+  generator->at = (position){seed, 0};
+  generator->is_chosen = is_chosen;
+  generator->drawn_in = this_process();
+  hetra_object_lock_release(&generator->lock);
+}
+
+// Going back to a state of the present seed, as a checkpoint does, chooses no seed.
 static void move_to(hetra_generator *generator, position at) {
   lock(generator);
+  if (!has_seed(generator) || at.seed != generator->at.seed) generator->is_chosen = true;
   generator->at = at;
   hetra_object_lock_release(&generator->lock);
 }
@@ -93,7 +127,7 @@ static hetra_status check_state(const hetra_random_state *state) {
 }
 
 hetra_status hetra_generator_take(hetra_generator *generator, int64_t count, hetra_draw *draw) {
-  lock(generator);
+  HETRA_TRY(lock_seeded(generator));
   position at = generator->at;
   uint64_t end;
   bool fits = !__builtin_add_overflow(at.offset, ((uint64_t)count + 3) / 4 * 4, &end);
@@ -127,27 +161,33 @@ static hetra_status resolve(hetra_generator **generator) {
 
 hetra_status hetra_generator_seed(hetra_generator *generator, uint64_t seed) {
   HETRA_TRY(resolve(&generator));
-  move_to(generator, (position){seed, 0});
+  restart(generator, seed, true);
   return HETRA_OK;
 }
 
 hetra_status hetra_generator_seed_from_entropy(hetra_generator *generator) {
   uint64_t seed;
   HETRA_TRY(hetra_entropy(&seed, sizeof seed));
-  return hetra_generator_seed(generator, seed);
+  HETRA_TRY(resolve(&generator));
+  restart(generator, seed, false);
+  return HETRA_OK;
 }
 
 hetra_status hetra_generator_initial_seed(hetra_generator *generator, uint64_t *seed) {
   HETRA_REQUIRE(seed);
   HETRA_TRY(resolve(&generator));
-  *seed = position_of(generator).seed;
+  position at;
+  HETRA_TRY(get_position(generator, &at));
+  *seed = at.seed;
   return HETRA_OK;
 }
 
 hetra_status hetra_generator_get_state(hetra_generator *generator, hetra_random_state *state) {
   HETRA_REQUIRE(state);
   HETRA_TRY(resolve(&generator));
-  *state = encode(position_of(generator));
+  position at;
+  HETRA_TRY(get_position(generator, &at));
+  *state = encode(at);
   return HETRA_OK;
 }
 
@@ -176,24 +216,29 @@ static hetra_status check_states(hetra_device_type type, int32_t count, const vo
   return states || count == 0 ? HETRA_OK : HETRA_INVALID("states is NULL");
 }
 
-hetra_status hetra_random_seed_all(hetra_device_type type, uint64_t seed) {
+static hetra_status restart_all(hetra_device_type type, uint64_t seed, bool is_chosen) {
   HETRA_TRY(check_type(type));
-  for (int32_t i = 0; i < hetra_device_count(type); i++) {
-    move_to(&defaults[type][i], (position){seed, 0});
-  }
+  for (int32_t i = 0; i < hetra_device_count(type); i++)
+    restart(&defaults[type][i], seed, is_chosen);
   return HETRA_OK;
+}
+
+hetra_status hetra_random_seed_all(hetra_device_type type, uint64_t seed) {
+  return restart_all(type, seed, true);
 }
 
 hetra_status hetra_random_seed_all_from_entropy(hetra_device_type type) {
   uint64_t seed;
   HETRA_TRY(hetra_entropy(&seed, sizeof seed));
-  return hetra_random_seed_all(type, seed);
+  return restart_all(type, seed, false);
 }
 
 hetra_status hetra_random_get_state_all(hetra_device_type type, int32_t count,
                                         hetra_random_state *states) {
   HETRA_TRY(check_states(type, count, states));
-  for (int32_t i = 0; i < count; i++) states[i] = encode(position_of(&defaults[type][i]));
+  for (int32_t i = 0; i < count; i++) {
+    HETRA_TRY(hetra_generator_get_state(&defaults[type][i], &states[i]));
+  }
   return HETRA_OK;
 }
 

@@ -249,6 +249,7 @@ int main(void) {
   program = clCreateProgramWithSource(context, 1, &source, NULL, NULL);
   REQUIRE(!clBuildProgram(program, 1, &device, "-cl-std=CL1.2", NULL, NULL));
   REQUIRE(hetra_device_count(HETRA_DEVICE_CPU) > 0);  // which registers it
+  REQUIRE(hetra_generator_seed(NULL, 0) == HETRA_OK);
   sweep();
   for (hetra_gpu_entry entry = 0; entry < HETRA_GPU_ENTRY_COUNT; entry++) {
     printf("%s %d\n", hetra_gpu_entry_name(entry), launches[entry]);

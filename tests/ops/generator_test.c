@@ -48,7 +48,6 @@ TEST(the_state_is_the_seed_and_the_offset_in_little_endian) {
   assert_int_equal(seed_of(random), 0x0807060504030201);
   assert_ok(hetra_generator_seed(random, 5));
   assert_at(random, 5, 0);
-  assert_at(NULL, 0, 0);
   hetra_generator_release(hetra_generator_retain(random));
   hetra_generator_release(random);
   hetra_generator_release(hetra_generator_retain(NULL));
@@ -61,8 +60,46 @@ TEST(entropy_gives_a_new_seed_each_time) {
   assert_true(first != 0 && first != seed_of(NULL));
 }
 
+static void assert_has_another_seed(void *seed) {
+  assert_int_not_equal(seed_of(NULL), *(uint64_t *)seed);
+  assert_at(NULL, seed_of(NULL), 0);
+}
+
+static void assert_continues(void *seed) { assert_at(NULL, *(uint64_t *)seed, 4); }
+
+TEST(unseeded_devices_and_forked_children_each_draw_their_own_numbers) {
+  setenv("HETRA_CPU_DEVICES", "2", 1);
+  hetra_generator *second;
+  assert_ok(hetra_default_generator(hetra_cpu(1), &second));
+  uint32_t words[4], again[4];
+  assert_ok(draw(NULL, words, 4, NULL));
+  uint64_t seed = seed_of(NULL);
+  assert_true(seed != 0 && seed != seed_of(second));
+  assert_process_succeeds(start_process(assert_has_another_seed, &seed));
+
+  hetra_random_state start = state_at(seed, 0);
+  assert_ok(hetra_generator_set_state(NULL, &start));
+  assert_ok(draw(NULL, again, 4, NULL));
+  assert_memory_equal(words, again, sizeof words);
+  assert_process_succeeds(start_process(assert_has_another_seed, &seed));
+}
+
+TEST(a_forked_child_continues_from_a_seed_or_a_state_that_was_given) {
+  uint64_t seed = 0;
+  hetra_random_state state = state_at(seed, 4);
+  assert_ok(hetra_generator_set_state(NULL, &state));
+  assert_process_succeeds(start_process(assert_continues, &seed));
+  assert_ok(hetra_generator_seed_from_entropy(NULL));
+  seed = seed_of(NULL);
+  assert_process_succeeds(start_process(assert_has_another_seed, &seed));
+  assert_ok(hetra_generator_seed(NULL, seed));
+  assert_ok(draw(NULL, (uint32_t[4]){0}, 4, NULL));
+  assert_process_succeeds(start_process(assert_continues, &seed));
+}
+
 TEST(each_device_has_a_default_that_the_output_or_the_current_device_picks) {
   setenv("HETRA_CPU_DEVICES", "2", 1);
+  assert_ok(hetra_random_seed_all(HETRA_DEVICE_CPU, 0));
   hetra_generator *second;
   assert_ok(hetra_default_generator(hetra_cpu(1), &second));
   hetra_generator_release(second);
@@ -78,6 +115,7 @@ TEST(each_device_has_a_default_that_the_output_or_the_current_device_picks) {
 }
 
 TEST(a_state_of_a_later_format_is_refused_by_its_version) {
+  assert_ok(hetra_generator_seed(NULL, 0));
   hetra_random_state later = state_at(5, 8 + 2);
   assert_invalid(hetra_generator_set_state(NULL, &later), "version 2", "later Hetra");
   assert_at(NULL, 0, 0);
@@ -87,6 +125,7 @@ TEST(all_of_a_back_ends_devices_are_set_together_or_not_at_all) {
   hetra_device last = mock_register(mock_table("mock"), MOCK_DEVICES - 1);
   hetra_generator *random;
   assert_ok(hetra_default_generator(last, &random));
+  assert_ok(hetra_generator_seed(NULL, 0));
   assert_ok(hetra_random_seed_all(last.type, 9));
   assert_at(random, 9, 0);
   assert_at(NULL, 0, 0);
@@ -125,6 +164,7 @@ TEST(the_offset_runs_to_its_end_and_does_not_wrap) {
 }
 
 TEST(a_refused_fill_says_why_and_leaves_the_offset_alone) {
+  assert_ok(hetra_generator_seed(NULL, 0));
   float data[8] = {0};
   hetra_view f32 = hetra_view_1d(data, HETRA_F32, 4), f16 = hetra_view_1d(data, HETRA_F16, 4);
   hetra_view bytes = hetra_view_1d(data + 4, HETRA_U8, 4),
@@ -166,6 +206,7 @@ TEST(a_queued_fill_has_its_words_already_and_outlives_its_generator) {
   assert_int_equal(parts[0], 0);
   open_gate(&held);
   assert_ok(hetra_stream_synchronize(stream));
+  assert_ok(hetra_generator_seed(NULL, 0));
   int64_t allocations = allocation_count();
   assert_ok(draw(NULL, whole, 16, NULL));
   assert_int_equal(allocation_count(), allocations);
@@ -188,7 +229,7 @@ TEST(threads_that_share_a_generator_get_each_word_once) {
   pthread_t threads[THREADS];
   for (int i = 0; i < THREADS; i++) threads[i] = start_thread(draw_many, shared[i]);
   FOR_EACH (thread, threads) join_thread(*thread);
-  assert_ok(hetra_generator_seed(NULL, 0));
+  assert_ok(hetra_generator_seed(NULL, seed_of(NULL)));
   assert_ok(draw(NULL, alone, COUNT_OF(alone), NULL));
   qsort(shared, THREADS * DRAWS, 16, compare_blocks);
   qsort(alone, THREADS * DRAWS, 16, compare_blocks);

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from package_helpers import run_script
 from torch.testing import assert_close
 
 import hetra
@@ -92,6 +93,13 @@ def test_random_fills_take_their_parameters():
     mask = torch.empty_like(X, dtype=torch.bool)
     assert_close(hetra.dropout(X, 0.75, mask=mask, generator=generator), X * mask * 4)
     assert 0.2 < mask.float().mean() < 0.3
+
+
+def test_an_unseeded_generator_differs_from_every_other_and_from_run_to_run():
+    assert len({hetra.Generator().initial_seed(), hetra.Generator(None).initial_seed(), 0}) == 3
+    assert hetra.Generator(0).initial_seed() == 0
+    script = "import hetra; print(hetra.rand(4).tolist())"
+    assert run_script(script) != run_script(script)
 
 
 def test_seeding_gives_the_generator_as_in_pytorch():
