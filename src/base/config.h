@@ -1,13 +1,19 @@
-// Settings from the environment. An empty variable counts as unset.
+// Settings from the environment. Blanks around a value, such as the carriage return of a file that
+// was saved on Windows, are no part of it, and a variable with no value counts as unset.
 #ifndef HETRA_BASE_CONFIG_H
 #define HETRA_BASE_CONFIG_H
 
 #include "base/common.h"
 
-// NULL if unset.
+// NULL if unset. It may end in blanks.
 const char *hetra_config_text(const char *name);
 // Also NULL if the program has privileges that whoever started it lacks.
 const char *hetra_config_trusted_text(const char *name);
+
+// The length of a variable's text without the blanks at its end.
+int hetra_config_length(const char *text);
+// Whether a variable's text is `word`, in any case.
+bool hetra_config_is(const char *text, const char *word);
 
 // Both leave `value` alone if the variable is unset, and quote it if it is malformed.
 HETRA_MUST_CHECK hetra_status hetra_config_integer(const char *name, int32_t lowest,

@@ -1,5 +1,6 @@
 #include "base/trace_log.h"
 
+#include <limits.h>
 #include <stdio.h>
 
 #include "base/clock.h"
@@ -87,12 +88,22 @@ static void start_anew_in_child(void) {
   if (is_on()) hetra_trace_file_reopen();
 }
 
+static bool is_one_of(const char *text, const char *const *words) {
+  while (*words && !hetra_config_is(text, *words)) words++;
+  return *words;
+}
+
 static void decide(void) {
   const char *wanted = hetra_config_trusted_text("HETRA_TRACE");
   const char *problem = NULL;
+  if (wanted && is_one_of(wanted, (const char *[]){"0", "false", "no", "off", NULL})) wanted = NULL;
   if (wanted) {
-    snprintf(path, sizeof path, "%s", wanted);
-    problem = hetra_trace_file_open(wanted);
+    char trimmed[PATH_MAX + 1];  // so that a name that is cut short is still too long
+    snprintf(trimmed, sizeof trimmed, "%.*s", hetra_config_length(wanted), wanted);
+    snprintf(path, sizeof path, "%.*s", hetra_config_length(wanted), wanted);
+    problem = is_one_of(wanted, (const char *[]){"1", "true", "yes", "on", NULL})
+                  ? "it must name a file, such as trace.json"
+                  : hetra_trace_file_open(trimmed);
   }
   if (problem) {
     give_up(problem);

@@ -39,10 +39,11 @@ hetra_address hetra_venue_address(hetra_venue venue) {
 
 hetra_status hetra_site(const char *name, uint64_t *site) {
   if (!name || !*name) name = hetra_config_text("HETRA_HOST");
+  size_t length = name ? (size_t)hetra_config_length(name) : 0;
   uint32_t user = hetra_user_id();
   uint64_t host;
   HETRA_TRY(hetra_host_token(&host));
-  *site = hetra_hash(hetra_hash(host, &user, sizeof user), name, name ? strlen(name) : 0);
+  *site = hetra_hash(hetra_hash(host, &user, sizeof user), name, length);
   return HETRA_OK;
 }
 

@@ -18,7 +18,9 @@ static hetra_status load(const char *path, hetra_transport_connect *connect) {
 
 static bool is_named(const char *path, const char *name) {
   const char *own = strchr(strrchr(path, '/'), '-') + 1;
-  return name && strncmp(own, name, strlen(name)) == 0 && strcmp(own + strlen(name), ".so") == 0;
+  char stem[HETRA_PATH_SIZE];
+  snprintf(stem, sizeof stem, "%.*s", (int)(strlen(own) - strlen(".so")), own);
+  return name && hetra_config_is(name, stem);
 }
 
 typedef struct quest {

@@ -136,13 +136,14 @@ static void search_listed_folders(search *s, const char *list) {
     size_t length = strcspn(list, ":");
     char folder[HETRA_PATH_SIZE + 1];  // so that a name that is cut short is still too long
     snprintf(folder, sizeof folder, "%.*s", (int)length, list);
+    folder[hetra_config_length(folder)] = '\0';
     // An empty item is a stray colon, and does not mean the current directory.
-    hetra_status status = length ? hetra_library_list(folder, consider, s) : HETRA_OK;
+    hetra_status status = *folder ? hetra_library_list(folder, consider, s) : HETRA_OK;
     if (status != HETRA_OK) {
       refuse_folder(
           folder, HETRA_FAIL(status, "HETRA_MODULE_PATH names it, but %s", hetra_error_message()));
     }
-    list += length + (list[length] == ':');
+    list += length + strspn(list + length, ": ");
   }
 }
 

@@ -87,8 +87,21 @@ def test_info_gives_the_same_facts_as_text_and_as_json(hetra):
         assert fact in text
 
 
-def test_info_shows_a_forced_instruction_set(hetra):
-    result = hetra("info", "--json", env={"HETRA_ISA": "scalar"})
+@pytest.mark.parametrize(
+    ("value", "files", "warns"),
+    [(" a.json\r", ["a.json"], False), ("0", [], False), ("Off", [], False), ("true", [], True)],
+)
+def test_the_trace_variable_is_read_as_people_write_it(hetra, tmp_path, value, files, warns):
+    result = hetra(
+        "run", "-n", 1, "true", under=["env", "-C", tmp_path], env={"HETRA_TRACE": value}
+    )
+    assert [each.name for each in tmp_path.iterdir()] == files
+    assert ("it must name a file" in result.stderr) == warns
+
+
+@pytest.mark.parametrize("spelling", ["scalar", " SCALAR\r"])
+def test_info_shows_a_forced_instruction_set(hetra, spelling):
+    result = hetra("info", "--json", env={"HETRA_ISA": spelling})
     assert json.loads(result.stdout)["isa"] == "scalar"
 
 

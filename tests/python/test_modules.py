@@ -56,6 +56,10 @@ def host(cc, alone, hetra, tmp_path_factory):
     return run
 
 
+def test_blanks_around_the_folders_of_the_path_are_ignored(host, good, tmp_path):
+    assert host("find", "least", path=f" {tmp_path} : {good.parent}\r")[0] == ["type 1"]
+
+
 def test_a_program_that_uses_only_the_cpu_loads_nothing(host, good):
     assert host("cpu", "find", "cpu", path=good.parent) == (["type 0", "type 0"], [])
 

@@ -39,7 +39,7 @@ static HETRA_COLD hetra_status choose(const hetra_isa **isa) {
   char usable[64] = "";
   for (size_t i = 0; i < HETRA_COUNT_OF(variants); i++) {
     if (!variants[i].runs_here()) continue;
-    if (!wanted || strcmp(wanted, variants[i].isa->name) == 0) {
+    if (!wanted || hetra_config_is(wanted, variants[i].isa->name)) {
       *isa = variants[i].isa;
       return HETRA_OK;
     }

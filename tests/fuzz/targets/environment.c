@@ -6,6 +6,10 @@
 #include "comm/identity.h"
 #include "fuzz/target.h"
 
+#define BLANKS " \t\r\n"
+
+static bool is_blank(const char *text) { return !text || !text[strspn(text, BLANKS)]; }
+
 static void assert_names_a_variable(void) {
   for (char **each = environ; *each; each++) {
     if (strstr(hetra_error_message(), FORMATTED("%.*s is", (int)strcspn(*each, "="), *each)))
@@ -14,11 +18,21 @@ static void assert_names_a_variable(void) {
   fail_at(__FILE__, __LINE__, "this names no variable: %s", hetra_error_message());
 }
 
+static bool is_number(const char *text, uint64_t lowest, uint64_t highest, uint64_t *value) {
+  if (!text) return false;
+  text += strspn(text, BLANKS);
+  size_t length = strcspn(text, BLANKS);
+  char *digits = strndup(text, length);
+  bool is_valid = is_blank(text + length) && is_decimal(digits, lowest, highest, value);
+  free(digits);
+  return is_valid;
+}
+
 static bool some_variable_is(int32_t wanted) {
   for (char **each = environ; *each; each++) {
     uint64_t value;
     const char *sign = strchr(*each, '=');
-    if (sign && is_decimal(sign + 1, (uint64_t)wanted, (uint64_t)wanted, &value)) return true;
+    if (sign && is_number(sign + 1, (uint64_t)wanted, (uint64_t)wanted, &value)) return true;
   }
   return false;
 }
@@ -39,7 +53,7 @@ static hetra_status read_timeout(void) {
   hetra_status status = hetra_config_duration("HETRA_TIMEOUT", &timeout);
   assert_true(status == HETRA_OK ? timeout > 0 && timeout <= HETRA_FOREVER : timeout == 1);
   uint64_t seconds;
-  if (is_decimal(getenv("HETRA_TIMEOUT"), 1, 1000000, &seconds)) {
+  if (is_number(getenv("HETRA_TIMEOUT"), 1, 1000000, &seconds)) {
     assert_int_equal(timeout, seconds * HETRA_SECOND);
   }
   return status;
@@ -50,8 +64,8 @@ static hetra_status read_count(void) {
   int32_t count = -1;
   hetra_status status = hetra_config_integer("HETRA_CPU_DEVICES", 1, HETRA_MAX_DEVICES, &count);
   uint64_t expected;
-  bool is_valid = is_decimal(text, 1, HETRA_MAX_DEVICES, &expected);
-  assert_int_equal(status == HETRA_OK, is_valid || !text || !*text);
+  bool is_valid = is_number(text, 1, HETRA_MAX_DEVICES, &expected);
+  assert_int_equal(status == HETRA_OK, is_valid || is_blank(text));
   assert_int_equal(count, is_valid ? (int32_t)expected : -1);
   return status;
 }
