@@ -54,9 +54,9 @@ typedef struct hetra_casts {
 // needs it is pointed at a dense cast, made in stream order and valid until `casts` is released.
 // NULL views, f64, integers and bool are left alone, and on failure all are.
 //
-// The cast of a tensor is cached until its version changes, so do not write to one. The caller's
-// own memory has no version, and is cast each time. Casting a host input blocks if `stream` is
-// another device's.
+// The cast of a tensor is cached, and so shared with other calls, until its hetra_view_stamp or the
+// cast's changes. Memory with no stamp is cast each time. Casting a host input blocks if `stream`
+// is another device's.
 HETRA_CALL hetra_status hetra_autocast_inputs(hetra_casts *casts, hetra_cast_policy policy,
                                               int32_t count, const hetra_view **const *inputs,
                                               hetra_stream *stream);

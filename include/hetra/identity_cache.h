@@ -20,10 +20,10 @@ HETRA_API void hetra_identity_cache_clear(hetra_identity_cache *cache);
 // Gives a reference to each of the function's outputs, ready for the current stream of its device.
 //
 // The function is not called if a kept result had the same function, options, current device and
-// autocast state, and the same views of the same tensors, and none of its inputs or outputs has
-// been written since. A result keeps its inputs alive, so their addresses cannot be recycled. The
-// caller's own memory has no identity: a call with such an input is always made, and never kept.
-// So is one made while the current device's stream, or an input's, is being captured into a graph.
+// autocast state, and the same views of the same tensors, and each of its inputs and outputs has
+// the same hetra_view_stamp. A result keeps its inputs alive, so their addresses cannot be
+// recycled. A call with an input that has no stamp is always made, and never kept. So is one made
+// while the current device's stream, or an input's, is being captured into a graph.
 HETRA_CALL hetra_status hetra_identity_cache_call(hetra_identity_cache *cache,
                                                   const hetra_invocation *invocation,
                                                   hetra_tensor **outputs);

@@ -27,7 +27,10 @@ HETRA_CALL hetra_status hetra_tensor_create_pinned(hetra_device device, hetra_dt
 // shape, strides and offset that stay inside the memory.
 HETRA_CALL hetra_status hetra_tensor_from_view(const hetra_view *view, hetra_tensor **tensor);
 
-enum { HETRA_TENSOR_READ_ONLY = 1 << 0 };  // operations refuse it as an output
+enum {
+  HETRA_TENSOR_READ_ONLY = 1 << 0,  // operations refuse it as an output
+  HETRA_TENSOR_SHARED = 1 << 1,  // others write it without bumping its version, so it has no stamp
+};
 
 // A tensor around the caller's memory. Once no tensor shares that memory and no queued work uses
 // it, `deleter(context)` is called, once, on any thread. It may be NULL, and is not called if this
@@ -52,9 +55,14 @@ HETRA_CALL hetra_status hetra_view_record_stream(const hetra_view *view, hetra_s
 HETRA_CALL hetra_status hetra_view_query(const hetra_view *view, bool *idle);
 HETRA_CALL hetra_status hetra_view_synchronize(const hetra_view *view);
 
-// Tensors that share memory share a version, which caches use to notice a change. It rises whenever
-// an operation that writes there is queued. The caller's own memory has none, and gives 0.
+// Tensors that share memory share a version. It rises whenever an operation that writes there is
+// queued. The caller's own memory has none, and gives 0.
 HETRA_API uint64_t hetra_view_version(const hetra_view *view);
+
+// What caches go by: a number that is the same only while the values are. It is 0 where Hetra
+// cannot vouch for them: for the caller's own memory, for memory that is imported or
+// HETRA_TENSOR_SHARED, and while a DLPack export of it lives.
+HETRA_API uint64_t hetra_view_stamp(const hetra_view *view);
 
 // For a write that Hetra did not make. Does nothing for the caller's own memory.
 HETRA_API void hetra_view_bump_version(const hetra_view *view);

@@ -14,6 +14,10 @@ struct hetra_storage {
   _Atomic uint64_t version;  // counts writes; relaxed, as it orders nothing
   bool read_only;
 
+  // Who may write it without counting: its owner for good, and a DLPack consumer for a while.
+  bool is_shared;
+  _Atomic uint64_t exports_begun, exports_ended;
+
   hetra_allocation allocation;  // for memory from the allocator, which tracks its streams
 
   // For memory that belongs to someone else: gives it back once no queued work uses it.

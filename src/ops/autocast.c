@@ -88,9 +88,8 @@ static hetra_status cast_input(int32_t index, const hetra_view *view, hetra_dtyp
   hetra_extent extent;
   hetra_status status = hetra_view_check("the view", view, &extent);
   if (status == HETRA_OK) {
-    status = view->storage && autocast.state.cache_enabled
-                 ? hetra_cast_cache_get(view, dtype, stream, cast)
-                 : hetra_temporary_create(view, dtype, stream, cast);
+    status = autocast.state.cache_enabled ? hetra_cast_cache_get(view, dtype, stream, cast)
+                                          : hetra_temporary_create(view, dtype, stream, cast);
   }
   if (status == HETRA_OK && stream) {
     status = hetra_view_record_stream(hetra_tensor_view(*cast), stream);

@@ -13,7 +13,7 @@ typedef struct cast_entry {
 // Casts are grouped by storage under one reference, which shows when no one else has any.
 typedef struct source {
   hetra_storage *storage;
-  uint64_t version;
+  uint64_t stamp;
   cast_entry *casts;
 } source;
 
@@ -51,7 +51,7 @@ static void sweep(void) {
   for (int64_t i = 0; i < cache.count;) {
     const hetra_storage *storage = cache.sources[i].storage;
     if (atomic_load_explicit(&storage->references, memory_order_relaxed) == 1 ||
-        atomic_load_explicit(&storage->version, memory_order_relaxed) != cache.sources[i].version) {
+        hetra_storage_stamp(storage) != cache.sources[i].stamp) {
       drop_source(i);
     } else {
       i++;
@@ -59,16 +59,16 @@ static void sweep(void) {
   }
 }
 
-static source *find_source(const hetra_storage *storage, uint64_t version) {
+static source *find_source(const hetra_storage *storage, uint64_t stamp) {
   for (int64_t i = 0; i < cache.count; i++) {
     source *candidate = &cache.sources[i];
-    if (candidate->storage == storage && candidate->version == version) return candidate;
+    if (candidate->storage == storage && candidate->stamp == stamp) return candidate;
   }
   return NULL;
 }
 
-static cast_entry *find(const hetra_view *view, uint64_t version, hetra_dtype dtype) {
-  source *found = find_source(view->storage, version);
+static cast_entry *find(const hetra_view *view, uint64_t stamp, hetra_dtype dtype) {
+  source *found = find_source(view->storage, stamp);
   if (!found) return NULL;
   for (cast_entry **link = &found->casts; *link; link = &(*link)->next) {
     cast_entry *entry = *link;
@@ -81,14 +81,14 @@ static cast_entry *find(const hetra_view *view, uint64_t version, hetra_dtype dt
   return NULL;
 }
 
-static hetra_status insert(const hetra_view *view, uint64_t version, hetra_tensor *cast,
+static hetra_status insert(const hetra_view *view, uint64_t stamp, hetra_tensor *cast,
                            hetra_stream *stream) {
-  source *group = find_source(view->storage, version);
+  source *group = find_source(view->storage, stamp);
   if (!group) {
     HETRA_TRY(hetra_thread_on_exit(&cache.on_exit, hetra_cast_cache_clear));
     HETRA_TRY(hetra_heap_reserve(&cache.sources, &cache.capacity, cache.count + 1, sizeof *group));
     group = &cache.sources[cache.count++];
-    *group = (source){hetra_storage_retain(view->storage), version, NULL};
+    *group = (source){hetra_storage_retain(view->storage), stamp, NULL};
   }
   cast_entry *entry = HETRA_NEW(cast_entry);
   if (!entry) return HETRA_ERROR_OUT_OF_MEMORY;
@@ -106,10 +106,10 @@ hetra_status hetra_cast_cache_get(const hetra_view *view, hetra_dtype dtype, het
                                   hetra_tensor **cast) {
   hetra_stream *own;
   HETRA_TRY(hetra_temporary_stream(view, stream, &own));
+  uint64_t stamp = hetra_view_stamp(view);
   // A captured cast has not run, and a replay would not notice that a cached one had gone stale.
-  if (hetra_stream_capture(own)) return hetra_temporary_create(view, dtype, stream, cast);
-  uint64_t version = hetra_view_version(view);
-  const cast_entry *entry = find(view, version, dtype);
+  if (!stamp || hetra_stream_capture(own)) return hetra_temporary_create(view, dtype, stream, cast);
+  const cast_entry *entry = find(view, stamp, dtype);
   if (entry) {
     HETRA_TRY(hetra_result_use(&entry->result, own));
     if (stream && own != stream) HETRA_TRY(hetra_stream_synchronize(own));
@@ -119,7 +119,7 @@ hetra_status hetra_cast_cache_get(const hetra_view *view, hetra_dtype dtype, het
   sweep();
   hetra_tensor *made;
   HETRA_TRY(hetra_temporary_create(view, dtype, stream, &made));
-  hetra_status status = insert(view, version, made, own);
+  hetra_status status = insert(view, stamp, made, own);
   if (status == HETRA_OK) {
     *cast = made;
   } else {

@@ -10,6 +10,7 @@
 struct hetra_checkpoint {
   hetra_references references;
   hetra_kept_call call;
+  uint64_t versions[HETRA_MAX_ARGUMENTS];  // of its inputs
   int32_t generator_count;
   hetra_generator *generators[MAX_GENERATORS];
   hetra_random_state states[MAX_GENERATORS];
@@ -29,13 +30,14 @@ static hetra_status keep_default_generator(hetra_checkpoint *checkpoint, hetra_d
   return HETRA_OK;
 }
 
-// Neither call can fail for a generator that exists and a state that one gave.
-static void get_states(const hetra_checkpoint *checkpoint, hetra_random_state *states) {
+static hetra_status get_states(const hetra_checkpoint *checkpoint, hetra_random_state *states) {
   for (int32_t i = 0; i < checkpoint->generator_count; i++) {
-    hetra_ignore(hetra_generator_get_state(checkpoint->generators[i], &states[i]));
+    HETRA_TRY(hetra_generator_get_state(checkpoint->generators[i], &states[i]));
   }
+  return HETRA_OK;
 }
 
+// It cannot fail for a generator that exists and a state that one gave.
 static void set_states(const hetra_checkpoint *checkpoint, const hetra_random_state *states) {
   for (int32_t i = 0; i < checkpoint->generator_count; i++) {
     hetra_ignore(hetra_generator_set_state(checkpoint->generators[i], &states[i]));
@@ -53,10 +55,10 @@ static hetra_status keep(hetra_checkpoint *checkpoint, const hetra_invocation *i
   HETRA_TRY(keep_default_generator(checkpoint, checkpoint->call.device));
   for (int32_t i = 0; i < invocation->input_count; i++) {
     const hetra_view *input = invocation->inputs[i];
+    checkpoint->versions[i] = hetra_view_version(input);
     if (input) HETRA_TRY(keep_default_generator(checkpoint, input->device));
   }
-  get_states(checkpoint, checkpoint->states);
-  return HETRA_OK;
+  return get_states(checkpoint, checkpoint->states);
 }
 
 hetra_status hetra_checkpoint_create(const hetra_invocation *invocation, int32_t generator_count,
@@ -70,11 +72,11 @@ hetra_status hetra_checkpoint_create(const hetra_invocation *invocation, int32_t
   if (generator_count > 0) HETRA_REQUIRE(generators);
   hetra_invocation ours;
   HETRA_TRY(hetra_invocation_read(invocation, outputs, &ours));
-  int32_t unowned = hetra_invocation_find_unowned(&ours);
-  if (unowned >= 0) {
+  for (int32_t i = 0; i < ours.input_count; i++) {
+    if (!ours.inputs[i] || ours.inputs[i]->storage) continue;
     return HETRA_INVALID(
         "input %d is the caller's own memory, which a checkpoint cannot keep; wrap it in a tensor",
-        unowned);
+        i);
   }
   hetra_checkpoint *created = HETRA_NEW(hetra_checkpoint);
   if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
@@ -94,19 +96,20 @@ hetra_status hetra_checkpoint_recompute(const hetra_checkpoint *checkpoint,
   HETRA_REQUIRE(checkpoint);
   const hetra_kept_call *call = &checkpoint->call;
   if (call->invocation.output_count > 0) HETRA_REQUIRE(outputs);
-  int32_t written = hetra_kept_call_find_written(call);
-  if (written >= 0) {
+  for (int32_t i = 0; i < call->invocation.input_count; i++) {
+    uint64_t version = hetra_view_version(call->views[i]);
+    if (version == checkpoint->versions[i]) continue;
     return HETRA_FAIL(HETRA_ERROR_INVALID_STATE,
                       "input %d has been written since the checkpoint: its version was %" PRIu64
                       " and is %" PRIu64,
-                      written, call->versions[written], hetra_view_version(call->views[written]));
+                      i, checkpoint->versions[i], version);
   }
   HETRA_SCOPED_DEVICE_GUARD(device);
   HETRA_TRY(hetra_device_guard_enter(&device, call->device));
   HETRA_SCOPED_AUTOCAST_GUARD(autocast);
   HETRA_TRY(hetra_autocast_guard_enter(&autocast, call->autocast));
   hetra_random_state present[MAX_GENERATORS];
-  get_states(checkpoint, present);
+  HETRA_TRY(get_states(checkpoint, present));
   set_states(checkpoint, checkpoint->states);
   hetra_status status = hetra_invocation_run(&call->invocation, outputs);
   set_states(checkpoint, present);

@@ -12,6 +12,7 @@ typedef struct entry {
   hetra_references references;
   struct entry *next;
   hetra_kept_call call;
+  uint64_t stamps[HETRA_MAX_ARGUMENTS];  // of its inputs
   hetra_result results[HETRA_MAX_ARGUMENTS];
 } entry;
 
@@ -105,7 +106,11 @@ static void insert(hetra_identity_cache *cache, entry *fresh) {
 }
 
 static bool is_good(const entry *kept) {
-  bool good = hetra_kept_call_find_written(&kept->call) < 0;
+  bool good = true;
+  for (int32_t i = 0; good && i < kept->call.invocation.input_count; i++) {
+    const hetra_view *input = kept->call.views[i];
+    good = !input || (kept->stamps[i] && hetra_view_stamp(input) == kept->stamps[i]);
+  }
   for (int32_t i = 0; good && i < kept->call.invocation.output_count; i++) {
     good = hetra_result_is_good(&kept->results[i]);
   }
@@ -127,6 +132,9 @@ static hetra_status compute(hetra_identity_cache *cache, const hetra_invocation 
   *computed = fresh;
   hetra_tensor *outputs[HETRA_MAX_ARGUMENTS];
   HETRA_TRY(hetra_kept_call_init(&fresh->call, invocation));
+  for (int32_t i = 0; i < invocation->input_count; i++) {
+    fresh->stamps[i] = hetra_view_stamp(invocation->inputs[i]);
+  }
   HETRA_TRY(hetra_invocation_run(invocation, outputs));
   hetra_status status = HETRA_OK;
   for (int32_t i = 0; i < invocation->output_count; i++) {
@@ -147,9 +155,9 @@ static bool is_capturing(hetra_device device) {
 static bool can_keep(const hetra_invocation *invocation) {
   for (int32_t i = 0; i < invocation->input_count; i++) {
     const hetra_view *input = invocation->inputs[i];
-    if (input && is_capturing(input->device)) return false;
+    if (input && (!hetra_view_stamp(input) || is_capturing(input->device))) return false;
   }
-  return !is_capturing(hetra_current_device()) && hetra_invocation_find_unowned(invocation) < 0;
+  return !is_capturing(hetra_current_device());
 }
 
 hetra_status hetra_identity_cache_call(hetra_identity_cache *cache,

@@ -58,13 +58,6 @@ hetra_status hetra_invocation_run(const hetra_invocation *invocation, hetra_tens
   return status;
 }
 
-int32_t hetra_invocation_find_unowned(const hetra_invocation *invocation) {
-  for (int32_t i = 0; i < invocation->input_count; i++) {
-    if (invocation->inputs[i] && !invocation->inputs[i]->storage) return i;
-  }
-  return -1;
-}
-
 hetra_status hetra_kept_call_init(hetra_kept_call *kept, const hetra_invocation *invocation) {
   if (invocation->options) {
     kept->options = hetra_heap_allocate(invocation->options_size, alignof(max_align_t));
@@ -75,7 +68,6 @@ hetra_status hetra_kept_call_init(hetra_kept_call *kept, const hetra_invocation 
     if (!invocation->inputs[i]) continue;
     HETRA_TRY(hetra_tensor_from_view(invocation->inputs[i], &kept->tensors[i]));
     kept->views[i] = hetra_tensor_view(kept->tensors[i]);
-    kept->versions[i] = hetra_view_version(kept->views[i]);
   }
   kept->invocation = *invocation;
   kept->invocation.inputs = kept->views;
@@ -88,13 +80,6 @@ hetra_status hetra_kept_call_init(hetra_kept_call *kept, const hetra_invocation 
 void hetra_kept_call_drop(hetra_kept_call *kept) {
   for (int32_t i = 0; i < HETRA_MAX_ARGUMENTS; i++) hetra_tensor_release(kept->tensors[i]);
   hetra_heap_free(kept->options);
-}
-
-int32_t hetra_kept_call_find_written(const hetra_kept_call *kept) {
-  for (int32_t i = 0; i < kept->invocation.input_count; i++) {
-    if (hetra_view_version(kept->views[i]) != kept->versions[i]) return i;
-  }
-  return -1;
 }
 
 static bool casts_alike(hetra_autocast_state a, hetra_autocast_state b) {

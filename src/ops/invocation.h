@@ -13,9 +13,6 @@ HETRA_MUST_CHECK hetra_status hetra_invocation_read(const hetra_invocation *thei
 HETRA_MUST_CHECK hetra_status hetra_invocation_run(const hetra_invocation *invocation,
                                                    hetra_tensor **outputs);
 
-// The first input that is the caller's own memory, or -1.
-int32_t hetra_invocation_find_unowned(const hetra_invocation *invocation);
-
 // An invocation that owns its inputs and options, and knows the thread's state when it was kept.
 // It points into itself, so it stays where it is.
 typedef struct hetra_kept_call {
@@ -25,7 +22,6 @@ typedef struct hetra_kept_call {
   void *options;
   hetra_tensor *tensors[HETRA_MAX_ARGUMENTS];
   const hetra_view *views[HETRA_MAX_ARGUMENTS];
-  uint64_t versions[HETRA_MAX_ARGUMENTS];
 } hetra_kept_call;
 
 // Fills a zeroed `kept`, which must be dropped even if this fails.
@@ -33,10 +29,7 @@ HETRA_MUST_CHECK hetra_status hetra_kept_call_init(hetra_kept_call *kept,
                                                    const hetra_invocation *invocation);
 void hetra_kept_call_drop(hetra_kept_call *kept);
 
-// The first input that has been written since, or -1.
-int32_t hetra_kept_call_find_written(const hetra_kept_call *kept);
-
-// Whether `invocation`, made now by this thread, is the same call, versions aside.
+// Whether `invocation`, made now by this thread, is the same call, writes aside.
 bool hetra_kept_call_matches(const hetra_kept_call *kept, const hetra_invocation *invocation);
 
 #endif

@@ -15,7 +15,7 @@ hetra_status hetra_result_keep(hetra_tensor *tensor, hetra_stream *stream, hetra
     HETRA_TRY(hetra_stream_resolve_on(view->device, &stream));
     HETRA_TRY(mark(stream, &computed));
   }
-  *result = (hetra_result){hetra_tensor_retain(tensor), hetra_view_version(view), computed};
+  *result = (hetra_result){hetra_tensor_retain(tensor), hetra_view_stamp(view), computed};
   return HETRA_OK;
 }
 
@@ -26,7 +26,8 @@ void hetra_result_drop(hetra_result *result) {
 
 bool hetra_result_is_good(const hetra_result *result) {
   bool done;
-  return hetra_view_version(hetra_tensor_view(result->tensor)) == result->version &&
+  if (!result->tensor) return true;
+  return result->stamp && hetra_view_stamp(hetra_tensor_view(result->tensor)) == result->stamp &&
          (!result->computed || hetra_event_query(result->computed, &done) == HETRA_OK);
 }
 

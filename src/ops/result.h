@@ -8,7 +8,7 @@
 // All zeros is an absent tensor, which is always good.
 typedef struct hetra_result {
   hetra_tensor *tensor;
-  uint64_t version;
+  uint64_t stamp;
   hetra_event *computed;  // NULL if the work had finished
 } hetra_result;
 
@@ -17,7 +17,7 @@ HETRA_MUST_CHECK hetra_status hetra_result_keep(hetra_tensor *tensor, hetra_stre
                                                 hetra_result *result);
 void hetra_result_drop(hetra_result *result);
 
-// False once it has been written again, or the stream that was to compute it has failed.
+// False once it may have been written again, or the stream that was to compute it has failed.
 bool hetra_result_is_good(const hetra_result *result);
 
 // Orders `stream` after the computation, and keeps the memory for it.

@@ -31,6 +31,14 @@ static inline hetra_driver *hetra_driver_of(hetra_device device) {
   return atomic_load_explicit(&hetra_drivers[device.type], memory_order_acquire);
 }
 
+// Whether a buffer's handle is an address, to which an offset may be added.
+static inline bool hetra_device_has_addresses(hetra_device device) {
+  enum { DLPACK_CUDA = 2, DLPACK_ROCM = 10 };
+  const hetra_backend *table = &hetra_driver_of(device)->table;
+  return (table->flags & HETRA_BACKEND_HOST_ACCESSIBLE) || table->dlpack_type == DLPACK_CUDA ||
+         table->dlpack_type == DLPACK_ROCM;
+}
+
 static inline bool hetra_device_is_host_accessible(hetra_device device) {
   return device.type == HETRA_DEVICE_CPU ||
          (hetra_driver_of(device)->table.flags & HETRA_BACKEND_HOST_ACCESSIBLE);

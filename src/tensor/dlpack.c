@@ -35,6 +35,7 @@ typedef struct exported {
 
 static void free_exported(exported *out) {
   if (!out) return;
+  atomic_fetch_add(&hetra_tensor_view(out->tensor)->storage->exports_ended, 1);
   hetra_tensor_release(out->tensor);
   hetra_heap_free(out);
 }
@@ -58,7 +59,7 @@ static hetra_dlpack_tensor describe_view(hetra_view *view) {
     if (view->shape[i] == 0) return described;  // DLPack wants no data for no elements
   }
   // Some consumers ignore byte_offset, so only a handle gets one.
-  bool is_address = hetra_device_is_host_accessible(view->device);
+  bool is_address = hetra_device_has_addresses(view->device);
   described.data = is_address ? hetra_view_address(view) : view->data;
   described.byte_offset = is_address ? 0 : (uint64_t)view->offset;
   return described;
@@ -106,6 +107,7 @@ static hetra_status begin_export(hetra_tensor *tensor, hetra_stream *consumer, e
   *out = HETRA_NEW(exported);
   if (!*out) return HETRA_ERROR_OUT_OF_MEMORY;
   (*out)->tensor = hetra_tensor_retain(tensor);
+  atomic_fetch_add(&view->storage->exports_begun, 1);
   return HETRA_OK;
 }
 
@@ -221,7 +223,8 @@ static hetra_status take_in(const hetra_dlpack_tensor *theirs, bool read_only,
                             void (*deleter)(void *), void *managed, hetra_tensor **tensor) {
   hetra_view view;
   HETRA_TRY(hetra_view_from_dlpack(theirs, &view));
-  return hetra_tensor_wrap_named("the DLPack tensor", &view, read_only, deleter, managed, tensor);
+  uint32_t flags = HETRA_TENSOR_SHARED | (read_only ? HETRA_TENSOR_READ_ONLY : 0);
+  return hetra_tensor_wrap_named("the DLPack tensor", &view, flags, deleter, managed, tensor);
 }
 
 // One of Hetra's own comes back as the tensor that it was, with its version and its streams.

@@ -7,6 +7,10 @@ uint64_t hetra_view_version(const hetra_view *view) {
   return atomic_load_explicit(&view->storage->version, memory_order_relaxed);
 }
 
+uint64_t hetra_view_stamp(const hetra_view *view) {
+  return view && view->storage ? hetra_storage_stamp(view->storage) : 0;
+}
+
 void hetra_view_bump_version(const hetra_view *view) {
   if (view && view->storage) hetra_storage_bump_version(view->storage);
 }

@@ -59,7 +59,7 @@ static bool same_layout(const hetra_operand *a, const hetra_operand *b) {
 static HETRA_NOINLINE hetra_status check_overlap(const hetra_operand *a, const hetra_operand *b,
                                                  int64_t distance) {
   if (!a->extent.count || !b->extent.count) return HETRA_OK;
-  if (a->view->data != b->view->data && !hetra_device_is_host_accessible(a->view->device)) {
+  if (a->view->data != b->view->data && !hetra_device_has_addresses(a->view->device)) {
     return HETRA_OK;  // different handles are different buffers
   }
   bool may_alias = a->access == HETRA_READ || b->access == HETRA_READ;

@@ -2,7 +2,7 @@
 #include "tensor/tensor.h"
 #include "tensor/view.h"
 
-hetra_status hetra_tensor_wrap_named(const char *name, const hetra_view *view, bool read_only,
+hetra_status hetra_tensor_wrap_named(const char *name, const hetra_view *view, uint32_t flags,
                                      void (*deleter)(void *), void *context,
                                      hetra_tensor **tensor) {
   hetra_extent extent;
@@ -25,7 +25,8 @@ hetra_status hetra_tensor_wrap_named(const char *name, const hetra_view *view, b
   }
   HETRA_TRY(hetra_storage_wrap(view->device, inside.data, size, NULL, NULL, &inside.storage));
   inside.storage->offset = start;
-  inside.storage->read_only = read_only;
+  inside.storage->read_only = flags & HETRA_TENSOR_READ_ONLY;
+  inside.storage->is_shared = flags & HETRA_TENSOR_SHARED;
   hetra_status status = hetra_tensor_from_view(&inside, tensor);
   // Only now, since a failure must leave the memory with the caller.
   if (status == HETRA_OK) {
@@ -40,11 +41,10 @@ hetra_status hetra_tensor_wrap(const hetra_view *view, uint32_t flags,
                                void (*deleter)(void *context), void *context,
                                hetra_tensor **tensor) {
   HETRA_REQUIRE(tensor);
-  if (flags & ~(uint32_t)HETRA_TENSOR_READ_ONLY) {
+  if (flags & ~(uint32_t)(HETRA_TENSOR_READ_ONLY | HETRA_TENSOR_SHARED)) {
     return HETRA_INVALID("hetra_tensor_wrap: flags 0x%x has unknown bits", flags);
   }
-  return hetra_tensor_wrap_named("view", view, flags & HETRA_TENSOR_READ_ONLY, deleter, context,
-                                 tensor);
+  return hetra_tensor_wrap_named("view", view, flags, deleter, context, tensor);
 }
 
 bool hetra_view_is_read_only(const hetra_view *view) {

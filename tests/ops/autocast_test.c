@@ -103,6 +103,24 @@ TEST(a_change_to_a_weight_is_seen_whoever_makes_it) {
   hetra_tensor_release(tensor);
 }
 
+TEST(a_write_by_a_dlpack_consumer_or_producer_is_seen) {
+  hetra_tensor *tensor = constant_tensor(HETRA_F32, 4, 1);
+  const hetra_view *weight = hetra_tensor_view(tensor);
+  HETRA_SCOPED_AUTOCAST_GUARD(guard);
+  enter(&guard, HETRA_BF16);
+  assert_true(lowered_value(weight) == 1);
+  overwrite_as_consumer(tensor, 2);
+  assert_true(lowered_value(weight) == 2 && is_cast_once(weight));
+  hetra_tensor *alias = import_alias(tensor);
+  for (int value = 3; value < 5; value++) {
+    *(float *)hetra_view_address(weight) = (float)value;
+    assert_true(lowered_value(weight) == value && lowered_value(hetra_tensor_view(alias)) == value);
+  }
+  hetra_tensor_release(alias);
+  assert_true(is_cast_once(weight));
+  hetra_tensor_release(tensor);
+}
+
 TEST(casts_to_two_dtypes_or_of_two_slices_do_not_collide) {
   hetra_tensor *tensor = constant_tensor(HETRA_F32, 4, 257);  // bf16 rounds it; f16 does not
   const hetra_view *weight = hetra_tensor_view(tensor);

@@ -90,6 +90,28 @@ TEST(a_write_to_an_input_or_an_output_misses_and_evicts_no_other) {
   end(tensor);
 }
 
+TEST(memory_that_another_library_can_write_is_not_trusted) {
+  hetra_tensor *tensor = begin(0), *output = NULL;
+  const hetra_view *x = hetra_tensor_view(tensor);
+  assert_ok(call(x, 0, &output));
+  overwrite_as_consumer(output, 5);
+  assert_false(hits(x, 0));
+  assert_true(hits(x, 0));
+  overwrite_as_consumer(tensor, 2);
+  assert_false(hits(x, 0));
+
+  hetra_tensor *alias = import_alias(tensor);
+  for (int i = 0; i < 2; i++) {
+    *(float *)hetra_view_address(x) += 1;
+    assert_false(hits(x, 0) || hits(hetra_tensor_view(alias), 0));
+  }
+  hetra_tensor_release(alias);
+  assert_false(hits(x, 0));
+  assert_true(hits(x, 0));
+  hetra_tensor_release(output);
+  end(tensor);
+}
+
 TEST(a_tensor_at_a_freed_arguments_address_misses) {
   hetra_tensor *tensor = begin(0);
   float memory = 0;

@@ -17,3 +17,33 @@ float first_value(const hetra_view *view) {
 }
 
 void count_deletion(void *counter) { ++*(atomic_int *)counter; }
+
+static hetra_dlpack_versioned *export(hetra_tensor *tensor) {
+  struct DLManagedTensorVersioned *managed = NULL;
+  assert_ok(hetra_tensor_to_dlpack(tensor, NULL, &managed));
+  return (hetra_dlpack_versioned *)managed;
+}
+
+static void end_export(hetra_dlpack_versioned *managed) {
+  managed->deleter((struct DLManagedTensorVersioned *)managed);
+}
+
+void overwrite_as_consumer(hetra_tensor *tensor, float value) {
+  hetra_dlpack_versioned *managed = export(tensor);
+  *(float *)managed->dl_tensor.data = value;
+  end_export(managed);
+}
+
+static void delete_alias(struct DLManagedTensor *alias) {
+  end_export(((hetra_dlpack_legacy *)alias)->manager_ctx);
+  free(alias);
+}
+
+hetra_tensor *import_alias(hetra_tensor *tensor) {
+  hetra_dlpack_versioned *managed = export(tensor);
+  hetra_dlpack_legacy *alias = allocate(1, sizeof *alias);
+  *alias = (hetra_dlpack_legacy){managed->dl_tensor, managed, delete_alias};
+  hetra_tensor *imported = NULL;
+  assert_ok(hetra_tensor_from_legacy_dlpack((struct DLManagedTensor *)alias, &imported));
+  return imported;
+}

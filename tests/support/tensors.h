@@ -13,4 +13,10 @@ float first_value(const hetra_view *view);
 // A deleter that adds one to an atomic_int.
 void count_deletion(void *counter);
 
+// Another library takes an f32 tensor through DLPack, sets its first element and lets go.
+void overwrite_as_consumer(hetra_tensor *tensor, float value);
+
+// Another library takes the tensor through DLPack, and gives it back as its own.
+hetra_tensor *import_alias(hetra_tensor *tensor);
+
 #endif

@@ -219,6 +219,21 @@ TEST(device_memory_travels_as_a_handle_and_an_offset_and_its_consumer_waits) {
   hetra_stream_release(consumer);
 }
 
+TEST(cuda_memory_travels_as_the_address_of_its_first_element) {
+  hetra_backend table = mock_table("mock");
+  table.dlpack_type = 2;
+  hetra_view whole = hetra_view_1d(values, HETRA_F32, 8), tail, head, returned;
+  whole.device = mock_register(table, 0);
+  assert_ok(hetra_view_slice(&whole, 0, 2, 8, 1, &tail));
+  assert_ok(hetra_view_slice(&whole, 0, 0, 6, 1, &head));
+  hetra_dlpack_tensor described;
+  assert_ok(hetra_view_to_dlpack(&tail, &described));
+  assert_true(described.data == &values[2] && described.byte_offset == 0);
+  assert_ok(hetra_view_from_dlpack(&described, &returned));
+  returned.device = whole.device;  // the CUDA back end comes first, where it is built
+  assert_invalid(hetra_copy(&head, &returned, NULL), "overlaps");
+}
+
 TEST(a_description_becomes_a_checked_view_and_back_without_being_taken_over) {
   hetra_dlpack_tensor theirs = foreign().dl_tensor, ours;
   hetra_view view;
