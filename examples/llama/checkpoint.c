@@ -1,5 +1,6 @@
 #include "checkpoint.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,6 +9,8 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "safetensors are littl
 #define SINGLE "model.safetensors"
 #define INDEX "model.safetensors.index.json"
 #define PREFIX_BYTES 8
+#define BASE "model."
+#define NAME_SIZE 128
 
 typedef struct part {
   struct part *next;
@@ -144,7 +147,7 @@ void checkpoint_close(checkpoint *self) {
   free(self);
 }
 
-static const part *part_with(const checkpoint *self, const char *name) {
+static const part *part_listing(const checkpoint *self, const char *name) {
   const json_t *map = json_object_get(self->index, "weight_map");
   const char *listed = self->index ? json_string_value(json_object_get(map, name)) : SINGLE;
   for (const part *known = self->parts; listed && known; known = known->next) {
@@ -153,8 +156,20 @@ static const part *part_with(const checkpoint *self, const char *name) {
   return NULL;
 }
 
+// As transformers does, this finds a tensor with or without the prefix of a base model's, and
+// leaves in `stored` the name that it has.
+static const part *part_with(const checkpoint *self, const char *name, char stored[NAME_SIZE]) {
+  const char *bare = strncmp(name, BASE, strlen(BASE)) == 0 ? name + strlen(BASE) : name;
+  const part *holder = NULL;
+  for (int is_bare = 0; !holder && is_bare < 2; is_bare++) {
+    (void)snprintf(stored, NAME_SIZE, "%s%s", is_bare ? "" : BASE, bare);
+    holder = part_listing(self, stored);
+  }
+  return holder;
+}
+
 bool checkpoint_has(const checkpoint *self, const char *name) {
-  return part_with(self, name) != NULL;
+  return part_with(self, name, (char[NAME_SIZE]){0}) != NULL;
 }
 
 static hetra_status read_dtype(const json_t *entry, hetra_dtype *dtype) {
@@ -200,14 +215,15 @@ static hetra_status check_entry(const json_t *entry, int32_t rank, const int64_t
 
 hetra_status checkpoint_find(const checkpoint *self, const char *name, int32_t rank,
                              const int64_t *shape, stored_tensor *found) {
-  const part *holder = part_with(self, name);
+  char stored[NAME_SIZE];
+  const part *holder = part_with(self, name, stored);
   if (!holder) return REFUSE("the weights in %s lack the tensor %s", self->folder, name);
-  json_t *entry = json_object_get(holder->header, name);
+  json_t *entry = json_object_get(holder->header, stored);
   span bytes = {0};
-  HETRA_TRY(read_span(holder, name, entry, &bytes));
+  HETRA_TRY(read_span(holder, stored, entry, &bytes));
   hetra_dtype dtype = HETRA_F32;
   if (check_entry(entry, rank, shape, bytes.end - bytes.begin, &dtype) != HETRA_OK) {
-    return REFUSE("%s: %s %s", holder->file.path, name, hetra_error_message());
+    return REFUSE("%s: %s %s", holder->file.path, stored, hetra_error_message());
   }
   *found = (stored_tensor){&holder->file, holder->data_offset + bytes.begin, dtype};
   return HETRA_OK;

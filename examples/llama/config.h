@@ -24,9 +24,12 @@ typedef struct config {
   bool tied_embeddings, attention_bias, mlp_bias;
   int64_t end_tokens[MAX_END_TOKENS];  // generation_config.json's, if it has any
   int64_t end_token_count;
+  char ignored[1024];        // lists what would make transformers generate other tokens
+  const char *length_limit;  // the setting that would end its answer, or NULL
 } config;
 
-// Refuses, by name, any setting under which this decoder would not compute what transformers does.
+// Refuses, by name, any setting under which this decoder would not compute the logits that
+// transformers does. One that only picks other tokens from them is listed in `ignored`.
 HETRA_MUST_CHECK hetra_status config_load(const char *folder, config *self);
 
 bool config_is_end_token(const config *self, int64_t token);

@@ -60,6 +60,27 @@ hetra_status file_read(const file *self, int64_t offset, int64_t size, void *to)
   return HETRA_OK;
 }
 
+// Python writes numbers that jansson cannot parse, mostly under keys that nothing here reads. Each
+// becomes something as long that it can: Infinity and NaN a string, and a huge integer a real.
+static void respell_numbers(char *text) {
+  for (char *at = text; *at;) {
+    size_t length = strspn(at, "+-.0123456789EeINafinty"), sign = *at == '-';
+    if (*at == '"') {
+      for (length = 1; at[length] && at[length] != '"'; length++) {
+        length += at[length] == '\\' && at[length + 1];
+      }
+      length += at[length] == '"';
+    } else if (length == sign + 8 && memcmp(at + sign, "Infinity", 8) == 0) {
+      memcpy(at, sign ? "\"-inf\"   " : "\"inf\"   ", length);
+    } else if (length == 3 && memcmp(at, "NaN", 3) == 0) {
+      memcpy(at, "\"?\"", length);
+    } else if (length > sign + 18 && strspn(at + sign, "0123456789") == length - sign) {
+      memcpy(at + length - 2, "e2", 2);
+    }
+    at += length ? length : 1;
+  }
+}
+
 static hetra_status parse(const char *path, const char *text, size_t size, json_t **object) {
   if (memchr(text, 0, size < 4 ? size : 4)) {
     return REFUSE("%s is not JSON in UTF-8; if it is in UTF-16, save it again", path);
@@ -76,7 +97,8 @@ static hetra_status parse(const char *path, const char *text, size_t size, json_
   return HETRA_OK;
 }
 
-hetra_status file_read_json(const file *self, int64_t offset, int64_t size, json_t **object) {
+static hetra_status read_json(const file *self, int64_t offset, int64_t size, bool is_pythons,
+                              json_t **object) {
   if (size > MAX_JSON_BYTES) {
     return REFUSE("%s has %" PRId64 " bytes of JSON; the limit is %d", self->path, size,
                   MAX_JSON_BYTES);
@@ -84,15 +106,20 @@ hetra_status file_read_json(const file *self, int64_t offset, int64_t size, json
   char *text = calloc((size_t)size + 1, 1);
   if (!text) return hetra_fail(HETRA_ERROR_OUT_OF_MEMORY, "no memory to read %s", self->path);
   hetra_status status = file_read(self, offset, size, text);
+  if (is_pythons) respell_numbers(text);
   if (status == HETRA_OK) status = parse(self->path, text, (size_t)size, object);
   free(text);
   return status;
 }
 
+hetra_status file_read_json(const file *self, int64_t offset, int64_t size, json_t **object) {
+  return read_json(self, offset, size, false, object);
+}
+
 hetra_status file_load_json(const char *folder, const char *name, json_t **object) {
   file self = {0};
   HETRA_TRY(file_open(folder, name, &self));
-  hetra_status status = file_read_json(&self, 0, self.size, object);
+  hetra_status status = read_json(&self, 0, self.size, true, object);
   file_close(&self);
   return status;
 }

@@ -22,7 +22,7 @@ void file_close(file *self);
 // Reads exactly `size` bytes.
 HETRA_MUST_CHECK hetra_status file_read(const file *self, int64_t offset, int64_t size, void *to);
 
-// The JSON object in part of a file, or in the whole of one. The caller owns it.
+// The JSON object in part of a file, or in the whole of one that Python wrote. The caller owns it.
 HETRA_MUST_CHECK hetra_status file_read_json(const file *self, int64_t offset, int64_t size,
                                              json_t **object);
 HETRA_MUST_CHECK hetra_status file_load_json(const char *folder, const char *name, json_t **object);

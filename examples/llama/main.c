@@ -21,7 +21,7 @@ typedef struct job {
   const char *folder;
   int32_t *prompt;
   int32_t prompt_length, max_tokens;
-  bool ignore_eos, asynchronous;
+  bool has_max_tokens, ignore_eos, asynchronous;
 
   hetra_group *group;
   hetra_stream *stream;  // NULL: the thread's current one
@@ -50,7 +50,10 @@ static hetra_status parse_arguments(int count, char **arguments, job *self) {
                                           {NULL, 0, NULL, 0}};
   for (int option; (option = getopt_long(count, arguments, "h", options, NULL)) != -1;) {
     switch (option) {
-      case 'n': HETRA_TRY(parse_number("--max-tokens", optarg, 1, &self->max_tokens)); break;
+      case 'n':
+        HETRA_TRY(parse_number("--max-tokens", optarg, 1, &self->max_tokens));
+        self->has_max_tokens = true;
+        break;
       case 'e': self->ignore_eos = true; break;
       case 'a': self->asynchronous = true; break;
       case 'h': return HETRA_OK;
@@ -79,6 +82,19 @@ static hetra_status check_prompt(const job *self) {
                   self->config.vocabulary);
   }
   return HETRA_OK;
+}
+
+static void warn_of_ignored_settings(const job *self) {
+  if (*self->config.ignored) {
+    (void)fprintf(stderr,
+                  "hetra-llama: warning: ignoring the folder's %s; this decoder is plain and "
+                  "greedy, so transformers may generate other tokens\n",
+                  self->config.ignored);
+  }
+  if (self->config.length_limit && !self->has_max_tokens) {
+    (void)fprintf(stderr, "hetra-llama: warning: ignoring the folder's %s; give --max-tokens\n",
+                  self->config.length_limit);
+  }
 }
 
 // Takes the result of a printf. Each line is flushed so that a reader can stream the answer.
@@ -134,6 +150,7 @@ static hetra_status run(job *self) {
 
   HETRA_TRY(config_load(self->folder, &self->config));
   HETRA_TRY(check_prompt(self));
+  if (hetra_group_rank(self->group) == 0) warn_of_ignored_settings(self);
   HETRA_TRY(weights_load(self->folder, &self->config, hetra_group_rank(self->group),
                          hetra_group_size(self->group), &self->weights));
 

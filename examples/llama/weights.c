@@ -124,13 +124,14 @@ static hetra_status load_layer(const loader *self, const config *shape, layer_we
 static hetra_status load_all(loader *self, const config *shape) {
   weights *all = self->weights;
   axis hidden = whole(shape->hidden), vocabulary = {shape->vocabulary, all->shard.vocabulary};
-  HETRA_TRY(load_matrix(self, "model.embed_tokens", vocabulary, hidden, &all->embedding));
-  // As in transformers, a head that is stored wins over a config that says it is tied.
-  if (shape->tied_embeddings && !checkpoint_has(self->checkpoint, "lm_head.weight")) {
-    all->head = all->embedding;
-  } else {
-    HETRA_TRY(load_matrix(self, "lm_head", vocabulary, hidden, &all->head));
-  }
+  // As in transformers, either of a tied pair stands for both, and two that are stored stay apart.
+  bool has_head = checkpoint_has(self->checkpoint, "lm_head.weight");
+  bool has_embedding = checkpoint_has(self->checkpoint, "model.embed_tokens.weight");
+  bool is_tied = shape->tied_embeddings && has_head != has_embedding;
+  HETRA_TRY(load_matrix(self, is_tied && has_head ? "lm_head" : "model.embed_tokens", vocabulary,
+                        hidden, &all->embedding));
+  all->head = all->embedding;
+  if (!is_tied) HETRA_TRY(load_matrix(self, "lm_head", vocabulary, hidden, &all->head));
   HETRA_TRY(load_vector(self, "model.norm", "weight", hidden, &all->final_gamma));
   for (int64_t i = 0; i < shape->layers; i++) {
     (void)snprintf(self->prefix, sizeof self->prefix, "model.layers.%" PRId64 ".", i);

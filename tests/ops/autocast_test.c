@@ -112,8 +112,8 @@ TEST(a_write_by_a_dlpack_consumer_or_producer_is_seen) {
   overwrite_as_consumer(tensor, 2);
   assert_true(lowered_value(weight) == 2 && is_cast_once(weight));
   hetra_tensor *alias = import_alias(tensor);
-  for (int value = 3; value < 5; value++) {
-    *(float *)hetra_view_address(weight) = (float)value;
+  for (int i = 3; i < 5; i++) {
+    float value = *(float *)hetra_view_address(weight) = (float)i;
     assert_true(lowered_value(weight) == value && lowered_value(hetra_tensor_view(alias)) == value);
   }
   hetra_tensor_release(alias);

@@ -1,6 +1,7 @@
 """The Llama example computes what transformers does, and names what is wrong with bad input."""
 
 import json
+import math
 import os
 import shutil
 import struct
@@ -255,6 +256,89 @@ def test_the_rope_settings_of_transformers_4_are_read(launch, tiny, scaling):
     assert_matches_transformers(launch, tiny, [2])
 
 
+SHORT = {key: value for key, value in LLAMA3.items() if not key.startswith("original")}
+SPELLINGS = {
+    "an empty scaling": {"rope_scaling": {}, "rope_parameters": LLAMA3},
+    "a scaling beside parameters": {"rope_scaling": LLAMA3, "rope_parameters": {"rope_theta": 9.0}},
+    "the context outside": {"rope_scaling": SHORT, "original_max_position_embeddings": 32},
+    "the context twice": {"rope_scaling": LLAMA3, "original_max_position_embeddings": 32},
+    "dynamic scaling": {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}},
+    "an old class": {"architectures": ["LLaMAForCausalLM"]},
+    "a wrapped class": {"architectures": ["FSDPLlamaForCausalLM"]},
+    "no class": {"architectures": []},
+    "Python's numbers": {
+        "model_max_length": int(1e30),
+        "a": [math.inf, -math.inf, math.nan, '" NaN'],
+    },
+}
+
+
+@pytest.mark.parametrize("changes", SPELLINGS.values(), ids=SPELLINGS)
+def test_a_config_is_read_as_transformers_reads_it(launch, tiny, changes):
+    edit_json(tiny / "config.json", **changes)
+    assert_matches_transformers(launch, tiny, [1])
+
+
+def test_a_size_that_is_left_out_has_the_default_of_transformers(launch, tmp_path):
+    write_tiny(tmp_path, hidden_size=64, num_attention_heads=32, vocab_size=32000)
+    settings = json.loads((tmp_path / "config.json").read_text())
+    del settings["num_attention_heads"], settings["vocab_size"]
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    assert_matches_transformers(launch, tmp_path, [1])
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("model.embed_tokens", "lm_head"), ("model.embed_tokens", "model.lm_head"), ("model.", "")],
+)
+def test_tied_weights_are_found_under_the_names_that_transformers_tries(launch, tmp_path, old, new):
+    header, data = split_weights(write_tiny(tmp_path, tie_word_embeddings=True))
+    join_weights(tmp_path, {name.replace(old, new): at for name, at in header.items()}, data)
+    edit_json(tmp_path / "config.json", architectures=["LlamaModel"])
+    assert_matches_transformers(launch, tmp_path, [2])
+
+
+def generated(folder):
+    torch.manual_seed(0)
+    output = load_reference(folder).generate(torch.tensor([TINY_PROMPT]), max_new_tokens=12)
+    return output[0, len(TINY_PROMPT) :].tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("generation_config.json", "do_sample", True),
+        ("generation_config.json", "repetition_penalty", 5.0),
+        ("generation_config.json", "num_beams", 3),
+        ("generation_config.json", "forced_eos_token_id", 0),
+        ("generation_config.json", "suppress_tokens", list(range(100))),
+        ("config.json", "no_repeat_ngram_size", 1),
+        ("config.json", "sliding_window", 4),
+    ],
+)
+def test_a_setting_that_gives_transformers_other_tokens_is_named_once(
+    launch, tiny, tiny_answer, name, key, value
+):
+    if name == "config.json":
+        (tiny / "generation_config.json").unlink()
+    edit_json(tiny / name, **{key: value})
+    result = launch(2, tiny, TINY_PROMPT, "--max-tokens", 12)
+    assert parse(result)[0] == tiny_answer[0] != generated(tiny)
+    assert result.stderr.count(f"ignoring the folder's {key};") == 1
+
+
+def test_settings_that_change_nothing_draw_no_warning(launch, tiny, tiny_answer):
+    neutral = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "temperature": 0.6}
+    edit_json(tiny / "generation_config.json", **neutral, min_length=0, max_new_tokens=3)
+    edit_json(tiny / "config.json", do_sample=True, sliding_window=None)
+    result = launch(1, tiny, TINY_PROMPT, "--max-tokens", 12)
+    assert (parse(result)[0], result.stderr) == (generated(tiny), "")
+    (tiny / "adapter_config.json").write_text("{}")
+    warnings = launch(1, tiny, TINY_PROMPT).stderr
+    assert "max_new_tokens; give --max-tokens" in warnings
+    assert "ignoring the folder's adapter_config.json" in warnings
+
+
 def test_a_stored_head_wins_over_a_config_that_says_tied(launch, tiny):
     edit_json(tiny / "config.json", tie_word_embeddings=True)
     assert_matches_transformers(launch, tiny, [2])
@@ -309,6 +393,8 @@ def assert_refused(result, cause):
         ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"quantization_config": {"bits": 4}}, "quantization_config is set"),
+        ({"is_causal": False}, "is_causal is false"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights is set"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, 'rope_type is "yarn"'),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ({"rope_scaling": "linear"}, 'rope_scaling is "linear"'),
