@@ -6,6 +6,7 @@
 #include "cpu/event.h"
 #include "cpu/kernels/isa.h"
 #include "cpu/launch.h"
+#include "cpu/queue.h"
 #include "cpu/stream.h"
 #include "hetra/version.h"
 
@@ -44,7 +45,7 @@ const hetra_backend hetra_cpu_backend = {
     .device_count = hetra_cpu_device_count,
     .device_properties = hetra_cpu_device_properties,
     .device_start = hetra_cpu_device_start,
-    .device_synchronize = hetra_cpu_device_synchronize,
+    .device_synchronize = hetra_queue_synchronize_all,
     .device_free_memory = hetra_cpu_device_free_memory,
     .device_utilization = hetra_cpu_device_utilization,
     .allocate = allocate,

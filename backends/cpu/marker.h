@@ -7,17 +7,11 @@
 
 typedef struct hetra_marker hetra_marker;
 
-// The constructors return NULL when out of memory. They use `spare` in place of new memory if the
-// caller's reference to it, which stays the caller's, is the only one.
-
-// A marker that someone will finish.
+// A marker that someone will finish, or NULL when out of memory. It is `spare`, which may be NULL,
+// if the caller's reference to that is the only one. That reference stays the caller's.
 hetra_marker *hetra_marker_create(hetra_marker *spare);
 
-// A marker that is finished once `first` and `second` are, and no earlier than now. Any argument
-// may be NULL.
-hetra_marker *hetra_marker_join(hetra_marker *first, hetra_marker *second, hetra_marker *spare);
-
-// A marker that stands for the newest version of an interprocess event.
+// A marker that stands for the newest version of an interprocess event, or NULL when out of memory.
 hetra_marker *hetra_marker_of_shared(hetra_shared_event *event);
 
 // A marker that a fork cut off. Never NULL.

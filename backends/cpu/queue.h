@@ -9,9 +9,6 @@
 
 typedef struct hetra_queue hetra_queue;
 
-// For a queue that runs no device's work, and that no one can reach through a device.
-#define HETRA_NO_DEVICE (-1)
-
 HETRA_MUST_CHECK hetra_status hetra_queue_create(int32_t device, bool urgent, hetra_queue **queue);
 
 // Adds an owner, who must destroy it too. False if `address` is not a live queue of the device.

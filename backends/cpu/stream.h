@@ -12,7 +12,6 @@ typedef struct hetra_cpu_stream {
 
 // The back-end table's slots.
 hetra_status hetra_cpu_device_start(int32_t device, void **default_stream);
-hetra_status hetra_cpu_device_synchronize(int32_t device);
 hetra_status hetra_cpu_stream_create(int32_t device, int32_t priority, void **stream);
 void hetra_cpu_stream_destroy(void *handle);
 hetra_status hetra_cpu_stream_submit(void *handle, hetra_task task, void *argument, size_t size);
@@ -30,7 +29,7 @@ HETRA_MUST_CHECK hetra_status hetra_cpu_stream_mark(hetra_cpu_stream *stream,
 HETRA_MUST_CHECK hetra_status hetra_cpu_stream_mark_shared(hetra_cpu_stream *stream,
                                                            hetra_shared_event *event);
 
-// Later work waits for the marker.
+// Later work on an asynchronous stream waits for the marker.
 HETRA_MUST_CHECK hetra_status hetra_cpu_stream_wait(hetra_cpu_stream *stream, hetra_marker *marker);
 
 #endif

@@ -65,13 +65,10 @@ static void a_wait_holds_the_stream_and_not_the_host(hetra_device device) {
 
 static void the_default_stream_can_wait(hetra_device device) {
   hetra_stream *stream = new_stream(device), *waiter = default_stream(device);
-  gate *shut = queue_gate(stream);
   queue_pause(stream);
   const atomic_bool *ran = queue_flag(stream);
   optional(hetra_stream_wait_stream(waiter, stream));
-  hetra_event *after = recorded_event(0, waiter);
-  open_gate(shut);
-  must(hetra_event_synchronize(after));
+  must(hetra_event_synchronize(recorded_event(0, waiter)));
   expect(*ran, "an event on the default stream did not inherit that stream's wait");
   must(hetra_stream_synchronize(waiter));
 }

@@ -121,7 +121,7 @@ typedef struct hetra_backend {
   hetra_status (*event_record)(void *event, void *stream);
   hetra_status (*event_query)(void *event, bool *done);  // likewise fails only once it is done
   hetra_status (*event_synchronize)(void *event);
-  hetra_status (*stream_wait_event)(void *stream, void *event);
+  hetra_status (*stream_wait_event)(void *stream, void *event);  // never on a synchronous stream
   // NULL: events keep no time.
   hetra_status (*event_elapsed)(void *start, void *end, double *milliseconds);
   // HETRA_BACKEND_EVENT_HANDLE bytes with which another process opens the event. NULL in both:

@@ -48,7 +48,7 @@ HETRA_CALL hetra_status hetra_event_elapsed(hetra_event *start, hetra_event *end
                                             double *milliseconds);
 
 // Later work on `stream` waits for the event's newest version, if it has one, and inherits its
-// failure. Does not block: the inline stream remembers the wait until its next operation.
+// failure. Blocks only if `stream` is inline, which can wait for any back end's event.
 HETRA_CALL hetra_status hetra_stream_wait_event(hetra_stream *stream, hetra_event *event);
 
 // Plain bytes that name an interprocess event. Copy them to another process by any means.

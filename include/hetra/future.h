@@ -28,8 +28,9 @@ HETRA_CALL hetra_status hetra_future_record(hetra_tensor *value, hetra_stream *s
 HETRA_API hetra_future *hetra_future_retain(hetra_future *future);
 HETRA_API void hetra_future_release(hetra_future *future);
 
-// Makes `stream`, on any device, wait for the future, and keeps the value's memory for it. Does not
-// block. A failure that is known already is returned; a later one is inherited by the stream.
+// Makes `stream`, on any device, wait for the future, and keeps the value's memory for it. Blocks
+// only if `stream` is inline. A failure that is known by the return is returned; a later one is
+// inherited by the stream.
 HETRA_CALL hetra_status hetra_future_wait(hetra_future *future, hetra_stream *stream,
                                           hetra_tensor **value);
 

@@ -4,10 +4,10 @@
 // device if the call has operands, otherwise that of the current device. Any thread may use any
 // stream.
 //
-// The CPU's default stream is inline: it runs work in the calling thread, returns the work's own
-// status, and each thread sees a stream of its own behind the one handle. Every other stream is
-// asynchronous. Its first failure sticks: later work is skipped, and whoever waits for the stream
-// or for an event recorded after the failure gets that status and message.
+// The CPU's default stream is inline: it is the calling thread. It runs work there and returns the
+// work's own status, and a call that makes it wait blocks and returns the awaited work's status.
+// Every other stream is asynchronous. Its first failure sticks: later work is skipped, and whoever
+// waits for the stream or for an event recorded after the failure gets that status and message.
 #ifndef HETRA_STREAM_H
 #define HETRA_STREAM_H
 
@@ -73,7 +73,8 @@ HETRA_CALL hetra_status hetra_stream_synchronize(hetra_stream *stream);
 // Synchronises, then forgets the stream's failure so that it runs work again.
 HETRA_CALL hetra_status hetra_stream_reset(hetra_stream *stream);
 
-// Later work on `stream` waits for the work queued so far on `other`. Does not block.
+// Later work on `stream` waits for the work queued so far on `other`. Blocks only if `stream` is
+// inline.
 HETRA_CALL hetra_status hetra_stream_wait_stream(hetra_stream *stream, hetra_stream *other);
 
 // Work for the host. To fail, return hetra_fail(...).

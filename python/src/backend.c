@@ -70,10 +70,7 @@ PY_FUNCTION(synchronize, "synchronize", "(device=None)",
   hetra_device device = hetra_current_device();
   if (!py_to_device("device", arguments[0], &device)) return NULL;
   if (!hetra_device_is_started(device)) return py_none_if(true);
-  hetra_stream *standard;  // if it is inline, only this thread can wait for it
-  return py_none_if(py_check(hetra_default_stream(device, &standard)) &&
-                    (!py_stream_is_inline(standard) || py_wait_stream(standard)) &&
-                    py_wait_task((hetra_task){await_device}, &device, sizeof device));
+  return py_none_if(py_wait_task((hetra_task){await_device}, &device, sizeof device));
 }
 
 static PyMethodDef functions[] = {

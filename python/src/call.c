@@ -75,6 +75,8 @@ static hetra_status choose_stream(py_call *call) {
   bool is_given = call->stream;
   if (!is_given) HETRA_TRY(hetra_current_stream(device_of(call), &call->stream));
   if (!call->producer || call->producer == call->stream) return HETRA_OK;
+  // The operation refuses a host stream for a device's tensors, so do not block the GIL for it.
+  if (py_stream_is_inline(call->stream)) return HETRA_OK;
   hetra_stream *standard;
   HETRA_TRY(hetra_default_stream(hetra_stream_device(call->stream), &standard));
   if (is_given || call->stream != standard) {
@@ -124,14 +126,7 @@ bool py_call_begin(py_call *call) {
     hetra_view *view = &call->views[i];
     if (!view->storage && view->device.type == HETRA_DEVICE_CPU) view->device = device;
   }
-  if (py_stream_is_inline(call->stream)) {
-    // The operation would begin with this wait, which could then not be interrupted.
-    bool idle = true;
-    bool waits = hetra_stream_query(call->stream, &idle) == HETRA_OK && !idle;
-    if (waits && !py_wait_stream(call->stream)) return false;
-  } else if (!keep_others(call)) {
-    return false;
-  }
+  if (!py_stream_is_inline(call->stream) && !keep_others(call)) return false;
   py_unlock();
   return true;
 }

@@ -92,14 +92,17 @@ PY_FUNCTION(record, "record", "($self, stream=None)",
 }
 
 PY_FUNCTION(make_wait, "wait", "($self, stream=None)",
-            "Makes later work on the stream, or on the current one, wait. Does not block.") {
+            "Makes later work on the stream, or on the current one, wait. On the CPU's default "
+            "stream this blocks.") {
   hetra_stream *stream = NULL;
   hetra_device device = hetra_current_device();
   hetra_event_device(event_of(self), &device);
   bool chosen = device.type == hetra_current_device().type
                     ? py_to_stream("stream", arguments[0], &stream)
                     : choose_stream(self, arguments[0], &stream);
-  return py_none_if(chosen && PY_UNLOCKED(hetra_stream_wait_event(stream, event_of(self))));
+  return py_none_if(chosen &&
+                    (stream || py_check(hetra_current_stream(hetra_current_device(), &stream))) &&
+                    py_stream_wait_event(stream, event_of(self)));
 }
 
 PY_FUNCTION(query, "query", "($self)", "Whether it has been passed, or was never recorded.") {

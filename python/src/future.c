@@ -86,12 +86,15 @@ static bool keep_each_for(hetra_stream *stream, PyObject *value) {
 }
 
 PY_FUNCTION(make_wait, "wait", "($self, stream=None)",
-            "Makes the stream, or the current one, wait, and returns the value without blocking.") {
+            "Makes the stream, or the current one, wait, and returns the value. On the CPU's "
+            "default stream this blocks.") {
   PyObject *value = value_of(self);
   PY_CALL(call, arguments[0]);
   if (!choose_stream(&call, value) || !keep_each_for(call.stream, value)) return NULL;
   hetra_future *future = hetra_future_retain(cast(self)->future);
-  bool ordered = PY_UNLOCKED(hetra_future_wait(future, call.stream, NULL));
+  bool ordered = py_stream_is_inline(call.stream)
+                     ? py_wait_future(future, INFINITY)
+                     : PY_UNLOCKED(hetra_future_wait(future, call.stream, NULL));
   hetra_future_release(future);
   return ordered ? Py_NewRef(value) : NULL;
 }

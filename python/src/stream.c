@@ -96,32 +96,24 @@ static void release_stream(void *stream, PY_UNUSED hetra_status outcome) {
 }
 
 PY_FUNCTION(reset, "reset", "($self)", "Waits, then forgets a failure so that work runs again.") {
-  hetra_stream *stream = stream_of(self);
-  if (!py_stream_is_inline(stream)) {
-    hetra_stream_retain(stream);
-    hetra_task task = {reset_stream, release_stream};
-    return py_none_if(py_wait_task(task, &stream, sizeof(hetra_stream *)));
-  }
-  // Reporting a failure makes an inline stream forget it. If it is still busy, a signal raised.
-  bool idle = true;
-  if (!py_wait_stream(stream) && hetra_stream_query(stream, &idle) == HETRA_OK && idle &&
-      PyErr_ExceptionMatches(PyExc_Exception)) {
-    PyErr_Clear();
-  }
-  return py_none_if(!PyErr_Occurred());
+  hetra_stream *stream = hetra_stream_retain(stream_of(self));
+  hetra_task task = {reset_stream, release_stream};
+  return py_none_if(py_wait_task(task, &stream, sizeof(hetra_stream *)));
 }
 
-PY_FUNCTION(wait_event, "wait_event", "($self, event)", "Makes later work wait for the event.") {
+PY_FUNCTION(wait_event, "wait_event", "($self, event)",
+            "Makes later work wait for the event. On the CPU's default stream this blocks.") {
   hetra_event *event = NULL;
   return py_none_if(py_to_event("event", arguments[0], &event) &&
-                    PY_UNLOCKED(hetra_stream_wait_event(stream_of(self), event)));
+                    py_stream_wait_event(stream_of(self), event));
 }
 
 PY_FUNCTION(wait_stream, "wait_stream", "($self, stream)",
-            "Makes later work wait for what has been queued on the other stream.") {
+            "Makes later work wait for what has been queued on the other stream. On the CPU's "
+            "default stream this blocks.") {
   hetra_stream *other = NULL;
   return py_none_if(py_to_stream("stream", arguments[0], &other) &&
-                    PY_UNLOCKED(hetra_stream_wait_stream(stream_of(self), other)));
+                    py_stream_wait_stream(stream_of(self), other));
 }
 
 PY_FUNCTION(record_event, "record_event", "($self, event=None)",

@@ -11,7 +11,7 @@ static bool follow(hetra_device device, hetra_device earlier) {
     return false;
   }
   if (device.type != earlier.type) return py_wait_stream(other);
-  return PY_UNLOCKED(hetra_stream_wait_stream(stream, other));
+  return py_stream_wait_stream(stream, other);
 }
 
 static bool copy_into(PyObject *target, PyObject *source) {

@@ -57,6 +57,10 @@ bool py_wait_event(hetra_event *event);
 bool py_wait_tensor(hetra_tensor *tensor);  // the work on its memory, and on its current stream
 bool py_wait_future(hetra_future *future, double timeout_seconds);  // from 0 to infinity
 
+// As hetra_stream_wait_event and hetra_stream_wait_stream, which block if `stream` is inline.
+bool py_stream_wait_event(hetra_stream *stream, hetra_event *event);
+bool py_stream_wait_stream(hetra_stream *stream, hetra_stream *other);
+
 // Any other call that blocks. It may run on another thread and outlive the wait, so it works on a
 // copy of the argument, and `task.finish` lets go of what that holds.
 bool py_wait_task(hetra_task task, void *argument, size_t size);

@@ -125,19 +125,6 @@ static hetra_status wait_target(target what) {
   return wait_task((hetra_task){synchronize, release_target}, &what, sizeof what);
 }
 
-// No other thread can see what this thread's inline stream waits for, except through an event.
-static hetra_status wait_inline(hetra_stream *stream) {
-  if (has_ended((target){stream})) return hetra_stream_synchronize(stream);
-  hetra_event *event;
-  HETRA_TRY(hetra_event_create(0, &event));
-  hetra_status status = hetra_event_record(event, stream);
-  if (status == HETRA_OK) status = wait_target((target){.event = event});
-  hetra_event_release(event);
-  return has_ended((target){stream}) && status != HETRA_ERROR_INTERRUPTED
-             ? hetra_stream_synchronize(stream)
-             : status;
-}
-
 bool py_stream_is_inline(hetra_stream *stream) {
   hetra_device device = hetra_stream_device(stream);
   hetra_stream *standard;
@@ -149,14 +136,23 @@ bool py_stream_is_inline(hetra_stream *stream) {
 
 bool py_wait_stream(hetra_stream *stream) {
   hetra_stream_retain(stream);  // a signal handler may replace the current one
-  bool succeeded = PY_UNLOCKED(py_stream_is_inline(stream) ? wait_inline(stream)
-                                                           : wait_target((target){stream}));
+  bool succeeded = PY_UNLOCKED(wait_target((target){stream}));
   hetra_stream_release(stream);
   return succeeded;
 }
 
 bool py_wait_event(hetra_event *event) {
   return PY_UNLOCKED(wait_target((target){.event = event}));
+}
+
+bool py_stream_wait_event(hetra_stream *stream, hetra_event *event) {
+  return py_stream_is_inline(stream) ? py_wait_event(event)
+                                     : PY_UNLOCKED(hetra_stream_wait_event(stream, event));
+}
+
+bool py_stream_wait_stream(hetra_stream *stream, hetra_stream *other) {
+  return py_stream_is_inline(stream) ? py_wait_stream(other)
+                                     : PY_UNLOCKED(hetra_stream_wait_stream(stream, other));
 }
 
 static hetra_status await_tensor(void *tensor) {

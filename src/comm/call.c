@@ -178,13 +178,7 @@ static hetra_status queue_in_turn(hetra_call *call, size_t size, hetra_stream *s
 static hetra_status follow_or_lead(hetra_call *call, size_t size, hetra_stream *stream) {
   hetra_group *group = call->group;
   hetra_volunteer self = {stream->team_index, stream->team_size, &call->description};
-  if (self.index > 0) {
-    // What this thread's inline stream was told to wait for comes first.
-    hetra_status status = hetra_stream_synchronize(stream);
-    if (status == HETRA_OK) return hetra_team_follow(&group->teams, &group->channel, self);
-    hetra_call_abandon(call);
-    return status;
-  }
+  if (self.index > 0) return hetra_team_follow(&group->teams, &group->channel, self);
   HETRA_TRY(hetra_team_muster(&group->teams, &group->channel, self, &call->team));
   return hetra_team_dismiss(call->team, queue_in_turn(call, size, stream));
 }

@@ -133,19 +133,11 @@ static hetra_status submit_for(hetra_future *future, hetra_task task, hetra_stre
   return hetra_stream_submit_named(stream, NULL, task, &future, sizeof(hetra_future *));
 }
 
-// A task would block the inline stream, so there a short-lived stream stands in for it.
 static hetra_status follow(hetra_future *future, hetra_stream *stream) {
   HETRA_TRY(hetra_event_create(0, &future->event));
   HETRA_TRY(hetra_event_record(future->event, stream));
   future->event_type = stream->device.type;
-  hetra_task task = {hetra_do_nothing, finish_in_order};
-  if (!stream->is_inline) return submit_for(future, task, stream);
-  hetra_stream *relay;
-  HETRA_TRY(hetra_stream_create(stream->device, 0, &relay));
-  hetra_status status = hetra_stream_wait_event(relay, future->event);
-  if (status == HETRA_OK) status = submit_for(future, task, relay);
-  hetra_stream_release(relay);
-  return status;
+  return submit_for(future, (hetra_task){hetra_do_nothing, finish_in_order}, stream);
 }
 
 hetra_status hetra_future_record(hetra_tensor *value, hetra_stream *stream, hetra_future **future) {
@@ -222,20 +214,13 @@ static void let_go(void *argument, hetra_status outcome) {
   hetra_future_release(*(hetra_future **)argument);
 }
 
-// With no event that the stream understands, a task does the waiting: on a stand-in, as in
-// follow().
+// With no event that the stream understands, a task does the waiting.
 static hetra_status order_after(hetra_future *future, hetra_stream *stream) {
+  if (stream->is_inline) return block_on(&future);
   if (future->event && future->event_type == stream->device.type) {
     return hetra_stream_wait_event(stream, future->event);
   }
-  hetra_task task = {block_on, let_go};
-  if (!stream->is_inline || !stream->table->stream_create) return submit_for(future, task, stream);
-  hetra_stream *relay;
-  HETRA_TRY(hetra_stream_create(stream->device, 0, &relay));
-  hetra_status status = submit_for(future, task, relay);
-  if (status == HETRA_OK) status = hetra_stream_wait_stream(stream, relay);
-  hetra_stream_release(relay);
-  return status;
+  return submit_for(future, (hetra_task){block_on, let_go}, stream);
 }
 
 hetra_status hetra_future_wait(hetra_future *future, hetra_stream *stream, hetra_tensor **value) {

@@ -132,8 +132,7 @@ static hetra_status submit_lanes(hetra_frame *frame, stretch *pending) {
 
 static hetra_status mark_start(hetra_frame *frame, hetra_stream *stream) {
   bool idle;
-  // The inline stream reports a failure until it has been waited for.
-  if (hetra_stream_query(stream, &idle) != HETRA_OK) return hetra_stream_synchronize(stream);
+  HETRA_TRY(hetra_stream_query(stream, &idle));
   if (idle) return HETRA_OK;
   if (!stream->table->event_create) return hetra_stream_synchronize(stream);
   frame->awaits_start = true;

@@ -124,22 +124,12 @@ static HETRA_NOINLINE void free_after_uses(hetra_allocator *allocator, hetra_blo
   unlock(allocator, needless);
 }
 
-// The next owner may be another thread, which has an inline stream of its own, or may write the
-// memory directly. Neither would honour a wait that this thread's inline stream only remembers.
-HETRA_INLINE void use_if_awaiting(hetra_block *block, hetra_stream *stream) {
-  if (HETRA_UNLIKELY(!hetra_stream_is_idle(stream)) &&
-      hetra_uses_add(&block->uses, stream, 0) != HETRA_OK) {
-    hetra_ignore(hetra_stream_synchronize(stream));
-  }
-}
-
 void hetra_free(hetra_allocation *allocation) {
   if (!allocation || !allocation->block) return;
   hetra_block *block = allocation->block;
   *allocation = (hetra_allocation){0};
   assert(block->state == HETRA_BLOCK_ALLOCATED);
   hetra_allocator *allocator = block->lane->allocator;
-  if (block->lane->stream->is_inline) use_if_awaiting(block, block->lane->stream);
   if (HETRA_UNLIKELY(block->uses.first)) {
     free_after_uses(allocator, block);
     return;

@@ -67,10 +67,7 @@ bool hetra_fence_place(hetra_fence *fence) {
     return true;
   }
   fence->event = record_event(fence->stream);
-  if (fence->event || !fence->stream->is_inline) return true;
-  // Only this thread can see what its inline stream awaits.
-  hetra_ignore(hetra_stream_synchronize(fence->stream));
-  return false;
+  return true;
 }
 
 void hetra_fences_destroy(hetra_fence *first) {
@@ -85,8 +82,7 @@ void hetra_fences_destroy(hetra_fence *first) {
 void hetra_pending_add(hetra_pending *pending, hetra_fence *fence) {
   if (fence->number != HETRA_NOT_AWAITED) fence->number = pending->frees;
   fence->next = NULL;
-  // An inline stream is a different one in each thread, so its fences are in no order.
-  hetra_fence *oldest = fence->stream->is_inline ? NULL : pending->streams;
+  hetra_fence *oldest = pending->streams;
   while (oldest && (oldest->stream != fence->stream || oldest->capture != fence->capture)) {
     oldest = oldest->next_stream;
   }

@@ -157,6 +157,7 @@ hetra_status hetra_stream_wait_event(hetra_stream *stream, hetra_event *event) {
   HETRA_REQUIRE(event);
   if (!may_have_version(event)) return HETRA_OK;
   HETRA_TRY(hetra_stream_resolve(&stream));
+  if (stream->is_inline) return hetra_event_synchronize(event);
   if (stream->table != event->table) {
     return HETRA_FAIL(HETRA_ERROR_UNSUPPORTED,
                       "a stream on %s cannot wait for an event of another back end, on %s; "
@@ -172,6 +173,7 @@ hetra_status hetra_stream_wait_stream(hetra_stream *stream, hetra_stream *other)
   HETRA_TRY(hetra_stream_resolve(&stream));
   HETRA_TRY(hetra_stream_resolve(&other));
   if (stream == other) return HETRA_OK;
+  if (stream->is_inline) return hetra_stream_synchronize(other);
   hetra_event *event;
   HETRA_TRY(hetra_event_create(0, &event));
   hetra_status status = hetra_event_record(event, other);

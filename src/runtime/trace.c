@@ -125,54 +125,6 @@ static hetra_status queue_between_marks(hetra_stream *stream, const hetra_slice 
   return status;
 }
 
-// ---- The inline stream's waits, which hold up the thread's next operation
-
-#define MAX_AWAITED 64
-
-typedef struct point_list {
-  int32_t count;
-  hetra_trace_point *points[MAX_AWAITED];
-} point_list;
-
-static HETRA_THREAD_LOCAL struct {
-  point_list *list;  // NULL while nothing is awaited
-  hetra_thread_exit on_exit;
-} awaited;
-
-static void arrive_from_awaited(void) {
-  point_list *list = awaited.list;
-  awaited.list = NULL;
-  for (int32_t i = 0; list && i < list->count; i++) arrive(hetra_track_current(), list->points[i]);
-  hetra_heap_free(list);
-}
-
-static void await_inline(hetra_trace_point *point) {
-  bool is_ahead = point && !atomic_load(&point->time);
-  if (is_ahead && !awaited.list &&
-      hetra_thread_on_exit(&awaited.on_exit, arrive_from_awaited) == HETRA_OK) {
-    awaited.list = HETRA_NEW(point_list);
-  }
-  if (is_ahead && awaited.list && awaited.list->count < MAX_AWAITED) {
-    awaited.list->points[awaited.list->count++] = point;
-  } else {
-    arrive(hetra_track_current(), point);
-  }
-}
-
-static hetra_status pass_waits(void *argument) {
-  hetra_stream *stream = argument;
-  hetra_status status =
-      stream->table->stream_submit(stream->native, (hetra_task){.run = hetra_do_nothing}, NULL, 0);
-  arrive_from_awaited();
-  return status;
-}
-
-// Does the waiting apart from the operation, and fails as the operation would have.
-static hetra_status settle(hetra_stream *stream) {
-  if (!stream->is_inline || !awaited.list) return HETRA_OK;
-  return hetra_trace_call(&event_wait, pass_waits, stream);
-}
-
 // ---- Tasks
 
 typedef struct traced_task {
@@ -236,11 +188,6 @@ static int64_t place_argument(traced_task *traced, bool is_inline, void *argumen
 
 hetra_status hetra_traced_submit(hetra_stream *stream, const char *name, hetra_task task,
                                  void *argument, size_t size) {
-  hetra_status status = settle(stream);
-  if (status != HETRA_OK) {
-    if (task.finish) task.finish(argument, status);
-    return status;
-  }
   union {
     traced_task traced;
     char bytes[HETRA_MAX_TASK_ARGUMENT];
@@ -266,7 +213,6 @@ static hetra_status do_inline(void *argument) {
 hetra_status hetra_traced_work(hetra_stream *stream, const hetra_slice *slice, hetra_queuer queue,
                                const void *argument) {
   if (!stream->is_inline) return queue_between_marks(stream, slice, queue, argument, NULL);
-  HETRA_TRY(settle(stream));
   return hetra_trace_call(slice, do_inline, &(inline_work){stream, queue, argument});
 }
 
@@ -276,7 +222,6 @@ static hetra_status synchronize(void *argument) {
 }
 
 hetra_status hetra_traced_synchronize(hetra_stream *stream) {
-  HETRA_TRY(settle(stream));
   if (stream->is_inline) return synchronize(stream);
   return hetra_trace_call(&(hetra_slice){.category = "wait", .name = "wait for stream"},
                           synchronize, stream);
@@ -302,10 +247,7 @@ static hetra_status queue_wait(hetra_stream *stream, const void *event) {
 }
 
 hetra_status hetra_traced_wait_event(hetra_stream *stream, void *event, hetra_trace_point *point) {
-  if (!stream->is_inline)
-    return queue_between_marks(stream, &event_wait, queue_wait, &event, point);
-  await_inline(point);
-  return queue_wait(stream, &event);
+  return queue_between_marks(stream, &event_wait, queue_wait, &event, point);
 }
 
 typedef struct host_wait {

@@ -80,7 +80,7 @@ hetra_status hetra_view_record_stream(const hetra_view *view, hetra_stream *stre
 
 static hetra_status query_stream(hetra_stream *stream, void *all_idle) {
   bool idle = true;
-  if (!stream->is_inline) HETRA_TRY(hetra_stream_query(stream, &idle));
+  HETRA_TRY(hetra_stream_query(stream, &idle));
   *(bool *)all_idle &= idle;
   return HETRA_OK;
 }
@@ -96,7 +96,7 @@ hetra_status hetra_view_query(const hetra_view *view, bool *idle) {
 
 static hetra_status synchronize_stream(hetra_stream *stream, void *unused) {
   (void)unused;
-  return stream->is_inline ? HETRA_OK : hetra_stream_synchronize(stream);
+  return hetra_stream_synchronize(stream);
 }
 
 hetra_status hetra_view_synchronize(const hetra_view *view) {

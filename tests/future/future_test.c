@@ -77,17 +77,17 @@ TEST(a_resolved_future_gives_its_value_at_once_and_starts_no_device) {
 TEST(every_stream_that_waits_is_held_back_and_the_host_is_not) {
   pending work;
   hold_up(&work);
-  hetra_stream *waiters[] = {new_stream(), new_stream(), NULL};
-  float seen[3][256] = {0};
-  for (int i = 0; i < 3; i++) {
+  hetra_stream *waiters[] = {new_stream(), new_stream()};
+  float seen[2][256] = {0};
+  for (int i = 0; i < 2; i++) {
     hetra_tensor *value;
     assert_ok(hetra_future_wait(work.future, waiters[i], &value));
     assert_false(stream_is_idle(waiters[i]));
-    if (!waiters[i]) open_gate(&work.closed);
     hetra_view copy = hetra_view_1d(seen[i], HETRA_F32, 256);
     assert_ok(hetra_copy(hetra_tensor_view(value), &copy, waiters[i]));
   }
-  for (int i = 0; i < 3; i++) {
+  open_gate(&work.closed);
+  for (int i = 0; i < 2; i++) {
     assert_ok(hetra_stream_synchronize(waiters[i]));
     assert_true(seen[i][0] == 7 && seen[i][255] == 7);
     hetra_stream_release(waiters[i]);
@@ -139,16 +139,20 @@ TEST(the_values_memory_is_kept_for_a_stream_that_waited) {
   hetra_stream_release(reader);
 }
 
-TEST(a_future_of_the_inline_stream_inherits_its_waits_without_blocking) {
+static void *open_later(void *closed) {
+  sleep_for(0.03);
+  open_gate(closed);
+  return NULL;
+}
+
+TEST(the_value_can_be_read_as_soon_as_the_inline_stream_has_waited) {
   pending work;
   hold_up(&work);
-  assert_ok(hetra_future_wait(work.future, NULL, NULL));
-  hetra_future *second = record(NULL, NULL);
-  assert_false(is_done(second));
-  open_gate(&work.closed);
-  assert_ok(hetra_future_synchronize(second, HETRA_NO_TIMEOUT, NULL));
-  assert_ok(hetra_stream_synchronize(NULL));
-  hetra_future_release(second);
+  pthread_t opener = start_thread(open_later, &work.closed);
+  hetra_tensor *value;
+  assert_ok(hetra_future_wait(work.future, NULL, &value));
+  assert_true(floats_of(value)[255] == 7);
+  join_thread(opener);
   wind_up(&work);
 }
 
@@ -236,20 +240,24 @@ TEST(a_failure_reaches_every_kind_of_waiter) {
   hetra_stream_release(stream);
 }
 
+static void *fail_later(void *promise) {
+  sleep_for(0.03);
+  hetra_promise_finish(promise, hetra_failure_capture(give_up("too late")));
+  return NULL;
+}
+
 TEST(streams_wait_for_a_future_that_has_no_event_and_inherit_its_failure) {
   hetra_future *promise;
   assert_ok(hetra_promise_create(&promise));
-  hetra_stream *waiters[] = {new_stream(), NULL};
-  FOR_EACH (waiter, waiters) {
-    assert_ok(hetra_future_wait(promise, *waiter, NULL));
-    assert_false(stream_is_idle(*waiter));
-  }
-  hetra_promise_finish(promise, hetra_failure_capture(give_up("too late")));
+  hetra_stream *waiter = new_stream();
+  assert_ok(hetra_future_wait(promise, waiter, NULL));
+  assert_false(stream_is_idle(waiter));
+  pthread_t finisher = start_thread(fail_later, promise);
+  assert_fails(hetra_future_wait(promise, NULL, NULL), HETRA_ERROR_ABORTED, "too late");
+  assert_fails(hetra_stream_synchronize(waiter), HETRA_ERROR_ABORTED, "too late");
+  join_thread(finisher);
   hetra_future_release(promise);
-  FOR_EACH (waiter, waiters) {
-    assert_fails(hetra_stream_synchronize(*waiter), HETRA_ERROR_ABORTED, "too late");
-    hetra_stream_release(*waiter);
-  }
+  hetra_stream_release(waiter);
 }
 
 static void reduce_behind_a_future(member *self) {
@@ -357,10 +365,12 @@ TEST(a_future_that_its_table_dropped_still_orders_a_later_wait) {
   assert_ok(hetra_future_table_add(table, 1, work.future));
   hetra_future_table_destroy(table);
   hetra_tensor *value;
-  assert_ok(hetra_future_wait(work.future, NULL, &value));
-  assert_false(stream_is_idle(NULL));
+  hetra_stream *waiter = new_stream();
+  assert_ok(hetra_future_wait(work.future, waiter, &value));
+  assert_false(stream_is_idle(waiter));
   open_gate(&work.closed);
-  assert_ok(hetra_stream_synchronize(NULL));
+  assert_ok(hetra_stream_synchronize(waiter));
+  hetra_stream_release(waiter);
   assert_true(floats_of(value)[0] == 7);
   wind_up(&work);
 }

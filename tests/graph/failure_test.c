@@ -225,34 +225,3 @@ TEST(a_first_run_that_is_short_of_memory_fails_cleanly) {
     run_ranks((job){run_short_of_memory, 1, .context = &successes});
   }
 }
-
-TEST(a_failure_that_the_inline_stream_inherited_cancels_one_run_only) {
-  hetra_stream *other = new_stream();
-  assert_ok(hetra_stream_launch(other, give_up, "upstream"));
-  hetra_graph *graph = compile(sketch_step(NULL));
-  assert_ok(hetra_stream_wait_stream(NULL, other));
-  trial run = {0};
-  start(&run, graph, 1, NULL);
-  assert_fails(finish(&run), HETRA_ERROR_ABORTED, "upstream");
-  assert_gives(graph, 1, 2);
-  hetra_graph_release(graph);
-  hetra_stream_release(other);
-}
-
-static void inherit_failure(member *self) {
-  hetra_graph *graph = compile(sketch_ring(self->group, NULL));
-  hetra_stream *other = failed_stream(NULL);
-  hetra_event *event = new_event(0);
-  assert_ok(hetra_event_record(event, other));
-  assert_fails(hetra_event_synchronize(event), HETRA_ERROR_ABORTED, "no input today");
-  assert_ok(hetra_stream_wait_event(NULL, event));
-  hetra_event_release(event);
-  trial run = {0};
-  start(&run, graph, 1, NULL);
-  assert_fails(finish(&run), HETRA_ERROR_ABORTED, "no input today");
-  assert_ok(hetra_stream_synchronize(NULL));
-  hetra_graph_release(graph);
-  hetra_stream_release(other);
-}
-
-TEST(an_overlapped_run_takes_the_inline_streams_failure_off_it) { run_threads(1, inherit_failure); }

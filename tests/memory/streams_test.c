@@ -110,27 +110,6 @@ TEST(host_memory_waits_even_for_its_own_stream) {
   hetra_stream_release(stream);
 }
 
-static void *expect_no_reuse(void *place) {
-  assert_false(is_reused(cpu(), *(uintptr_t *)place, 512, NULL));
-  return NULL;
-}
-
-TEST(a_wait_that_the_inline_stream_remembers_protects_memory_from_every_thread) {
-  hetra_stream *side = new_stream();
-  gate held = 0;
-  hetra_allocation memory = allocation_of(cpu(), 512, NULL);
-  uintptr_t place = place_of(memory);
-  block_until_open(side, &held);
-  assert_ok(hetra_stream_wait_stream(NULL, side));
-  hetra_free(&memory);
-  join_thread(start_thread(expect_no_reuse, &place));
-  expect_no_reuse(&place);
-  open_gate(&held);
-  assert_ok(hetra_device_synchronize(hetra_cpu(0)));
-  assert_true(is_reused(cpu(), place, 512, NULL));
-  hetra_stream_release(side);
-}
-
 TEST(a_failed_stream_gives_its_blocks_back_and_keeps_its_failure_to_itself) {
   hetra_stream *stream = new_stream();
   gate held = 0;
@@ -388,11 +367,10 @@ TEST(freeing_keeps_the_message_of_the_failure_that_is_being_cleaned_up) {
   hetra_tensor *tensor = bytes_on_cpu(64);
   hetra_stream *failed = new_stream();
   assert_ok(hetra_stream_launch(failed, give_up, "another stream's trouble"));
-  assert_ok(hetra_stream_wait_stream(NULL, failed));
+  assert_ok(hetra_view_record_stream(hetra_tensor_view(tensor), failed));
   assert_fails(hetra_stream_synchronize(failed), HETRA_ERROR_ABORTED, "trouble");
   assert_fails(give_up("the real cause"), HETRA_ERROR_ABORTED, "the real cause");
   hetra_tensor_release(tensor);
   assert_string_equal(hetra_error_message(), "the real cause");
-  assert_fails(hetra_stream_synchronize(NULL), HETRA_ERROR_ABORTED, "trouble");
   hetra_stream_release(failed);
 }

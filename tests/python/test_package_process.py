@@ -3,8 +3,10 @@
 import json
 import shutil
 import threading
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from package_helpers import held, run_python, run_script
 
@@ -54,14 +56,27 @@ def test_the_default_stream_runs_a_function_here_and_lets_its_exception_through(
         hetra.default_stream("cpu").launch(divmod, 1, 0)
 
 
-def test_the_default_stream_forgets_an_inherited_failure_when_it_is_reset():
-    stream, default = hetra.Stream("cpu"), hetra.default_stream("cpu")
+DEFAULT_STREAM_WAITS = {
+    "future": lambda stream: hetra.Future(None, stream).wait(),
+    "GPUFuture": lambda stream: hetra.dag.GPUFuture(None, "id", stream).wait(),
+    "event": lambda stream: stream.record_event().wait(),
+    "wait_event": lambda stream: hetra.default_stream().wait_event(stream.record_event()),
+    "wait_stream": lambda stream: hetra.default_stream().wait_stream(stream),
+}
+
+
+@pytest.mark.parametrize("wait", DEFAULT_STREAM_WAITS.values(), ids=DEFAULT_STREAM_WAITS)
+def test_numpy_reads_the_result_once_the_default_stream_has_waited(wait):
+    stream, array = hetra.Stream("cpu"), np.zeros(4)
+    stream.launch(time.sleep, 0.02)
+    hetra.fill(array, 7, stream=stream)
+    wait(stream)
+    assert array.tolist() == [7] * 4
     stream.launch(divmod, 1, 0)
-    default.wait_stream(stream)
-    for each in (default, stream):
-        each.reset()
-        each.synchronize()
-        assert each.query()
+    with pytest.raises(hetra.AbortedError, match="ZeroDivisionError"):
+        wait(stream)
+    stream.reset()
+    assert hetra.fill(array, 1).tolist() == [1] * 4
 
 
 def test_a_function_that_waits_for_its_own_stream_fails_rather_than_hangs():

@@ -99,11 +99,10 @@ def test_an_arrow_leads_to_each_wait_from_the_version_that_it_waited_for(play):
     assert all(each.end > records[0].start for each in held_up)
 
 
-def test_the_inline_stream_still_reports_an_inherited_failure_once(play):
+def test_a_wait_of_the_inline_stream_shows_the_failure_that_it_met(play):
     timeline = play("inherited_failure")
-    wait = ("wait for event", ["event reached"])
-    assert timeline.outline("main thread") == [wait, ("host function", ["carried on"])]
-    assert timeline.named("wait for event")[0].arguments == {"error": "upstream"}
+    assert timeline.outline("main thread") == ["wait for stream", ("host function", ["carried on"])]
+    assert timeline.named("wait for stream")[0].arguments == {"error": "upstream"}
 
 
 def test_counters_follow_allocated_and_reserved_bytes(play):

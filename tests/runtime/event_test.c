@@ -107,8 +107,7 @@ TEST(a_failure_reaches_later_events_and_their_waiters_but_not_earlier_ones) {
   assert_ok(hetra_stream_wait_event(waiter, after));
   assert_ok(hetra_stream_launch(waiter, increment, &ran));
   assert_fails(hetra_stream_synchronize(waiter), HETRA_ERROR_ABORTED, "upstream");
-  assert_ok(hetra_stream_wait_event(NULL, after));
-  assert_fails(hetra_stream_launch(NULL, increment, &ran), HETRA_ERROR_ABORTED, "upstream");
+  assert_fails(hetra_stream_wait_event(NULL, after), HETRA_ERROR_ABORTED, "upstream");
   assert_int_equal(ran, 0);
   assert_ok(hetra_event_record(after, NULL));
   assert_ok(hetra_event_synchronize(after));
@@ -117,35 +116,35 @@ TEST(a_failure_reaches_later_events_and_their_waiters_but_not_earlier_ones) {
   release_streams(failing, waiter);
 }
 
-static void *open_later(void *closed) {
-  assert_true(stream_is_idle(NULL));  // this thread's inline stream is not the one that waits
+static hetra_status increment_late(void *counter) {
   sleep_for(GRACE);
-  open_gate(closed);
-  return NULL;
+  return increment(counter);
 }
 
-static hetra_status check_open(void *closed) {
-  return atomic_load((gate *)closed) ? HETRA_OK : give_up("ran before the event");
+TEST(a_wait_of_the_inline_stream_is_a_wait_of_the_calling_thread) {
+  hetra_stream *stream = new_stream();
+  hetra_event *events[] = {new_event(0), new_event(HETRA_EVENT_INTERPROCESS)};
+  atomic_int ran = 0;
+  for (int i = 0; i < 3; i++) {
+    assert_ok(hetra_stream_launch(stream, increment_late, &ran));
+    if (i < 2) assert_ok(hetra_event_record(events[i], stream));
+    assert_ok(i < 2 ? hetra_stream_wait_event(NULL, events[i])
+                    : hetra_stream_wait_stream(NULL, stream));
+    assert_int_equal(ran, i + 1);
+  }
+  FOR_EACH (event, events) hetra_event_release(*event);
+  hetra_stream_release(stream);
 }
 
-TEST(the_inline_stream_remembers_its_waits_and_passes_them_to_its_events) {
-  hetra_stream *first = new_stream(), *second = new_stream();
-  hetra_event *inherited = new_event(0);
-  gate first_held = 0, second_held = 0;
-  block_until_open(first, &first_held);
-  block_until_open(second, &second_held);
-  assert_ok(hetra_stream_wait_stream(NULL, first));
-  assert_ok(hetra_stream_wait_stream(NULL, second));
-  assert_ok(hetra_event_record(inherited, NULL));
-  open_gate(&second_held);
-  assert_ok(hetra_stream_synchronize(second));
-  assert_false(stream_is_idle(NULL) || event_is_done(inherited));
-  pthread_t opener = start_thread(open_later, &first_held);
-  assert_ok(hetra_stream_launch(NULL, check_open, &first_held));
-  assert_true(stream_is_idle(NULL) && event_is_done(inherited));
-  join_thread(opener);
-  hetra_event_release(inherited);
-  release_streams(first, second);
+static hetra_status make_inline_stream_wait(void *stream) {
+  return hetra_stream_wait_stream(NULL, stream);
+}
+
+TEST(a_host_function_that_waits_for_its_own_stream_fails_rather_than_hangs) {
+  hetra_stream *stream = new_stream();
+  assert_ok(hetra_stream_launch(stream, make_inline_stream_wait, stream));
+  assert_fails(hetra_stream_synchronize(stream), HETRA_ERROR_INVALID_STATE, "own work");
+  hetra_stream_release(stream);
 }
 
 typedef struct turn {
@@ -216,7 +215,10 @@ TEST(an_event_is_made_at_its_first_record_and_stays_with_that_device) {
   assert_ok(hetra_event_record(event, stream));
   assert_int_equal(mock.live_events, 1);
   assert_invalid(hetra_event_record(event, NULL), "mock:1", "cpu:0");
-  assert_fails(hetra_stream_wait_event(NULL, event), HETRA_ERROR_UNSUPPORTED, "mock:1", "cpu:0");
+  hetra_stream *host = new_stream();
+  assert_fails(hetra_stream_wait_event(host, event), HETRA_ERROR_UNSUPPORTED, "mock:1", "cpu:0");
+  hetra_stream_release(host);
+  assert_ok(hetra_stream_wait_event(NULL, event));
   double milliseconds;
   assert_fails(hetra_event_elapsed(event, event, &milliseconds), HETRA_ERROR_UNSUPPORTED, "mock");
   hetra_event_release(hetra_event_retain(event));

@@ -101,10 +101,9 @@ TEST(queued_work_stays_with_the_parent_and_whatever_waits_for_it_in_the_child_fa
   hold_up(dropped, &closed);
   assert_ok(hetra_stream_launch(stream, increment, ran));
   assert_ok(hetra_event_record(event, stream));
-  assert_ok(hetra_stream_wait_event(NULL, event));
   IN_A_CHILD({
     open_gate(&closed);
-    assert_inherited(hetra_stream_launch(NULL, increment, ran));
+    assert_inherited(hetra_stream_wait_event(NULL, event));
     assert_inherited(hetra_stream_synchronize(stream));
     assert_inherited(hetra_event_synchronize(event));
     assert_inherited(hetra_event_query(event, &(bool){0}));

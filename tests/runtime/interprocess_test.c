@@ -66,12 +66,10 @@ TEST(a_wait_in_another_process_binds_to_the_version_of_its_time) {
   await_count(&shared->stage, 3);
   assert_false(event_is_done(event));
   assert_ok(hetra_stream_wait_event(stream, event));
-  assert_ok(hetra_stream_wait_event(NULL, event));
-  assert_false(stream_is_idle(stream) || stream_is_idle(NULL));
+  assert_false(stream_is_idle(stream));
   shared->stage++;
   assert_ok(hetra_stream_synchronize(stream));
   assert_int_equal(shared->value, 1);
-  assert_ok(hetra_stream_synchronize(NULL));
   assert_false(event_is_done(event));
   shared->stage++;
   assert_ok(hetra_event_synchronize(event));
@@ -98,13 +96,17 @@ TEST(the_importer_may_record_and_its_failure_crosses_with_the_message) {
   assert_process_succeeds(peer);
   assert_fails(hetra_event_synchronize(event), HETRA_ERROR_ABORTED, "the oven is cold");
   // A wait that lags far behind still hears of it.
-  assert_ok(hetra_stream_wait_event(NULL, event));
-  hetra_stream *stream = new_stream();
+  hetra_stream *stream = new_stream(), *lagging = new_stream();
+  gate closed = 0;
+  block_until_open(lagging, &closed);
+  assert_ok(hetra_stream_wait_event(lagging, event));
   for (int i = 0; i < 3000; i++) {
     assert_ok(hetra_event_record(event, stream));
     assert_ok(hetra_event_synchronize(event));
   }
-  assert_fails(hetra_stream_synchronize(NULL), HETRA_ERROR_ABORTED, "the oven is cold");
+  open_gate(&closed);
+  assert_fails(hetra_stream_synchronize(lagging), HETRA_ERROR_ABORTED, "the oven is cold");
+  hetra_stream_release(lagging);
   hetra_event_release(event);
   hetra_stream_release(stream);
 }
@@ -165,22 +167,6 @@ TEST(two_processes_may_record_at_once) {
   assert_process_succeeds(peer);
   assert_true(event_is_done(event));
   hetra_event_release(event);
-}
-
-TEST(a_record_on_the_inline_stream_waits_for_what_that_stream_awaits) {
-  hetra_event *event = new_event(HETRA_EVENT_INTERPROCESS | HETRA_EVENT_BLOCKING);
-  hetra_stream *stream = new_stream();
-  gate closed = 0;
-  block_until_open(stream, &closed);
-  assert_ok(hetra_stream_launch(stream, give_up, "late news"));
-  assert_ok(hetra_stream_wait_stream(NULL, stream));
-  assert_ok(hetra_event_record(event, NULL));
-  assert_false(event_is_done(event));
-  open_gate(&closed);
-  assert_fails(hetra_event_synchronize(event), HETRA_ERROR_ABORTED, "late news");
-  assert_ok(hetra_stream_reset(NULL));
-  hetra_event_release(event);
-  hetra_stream_release(stream);
 }
 
 TEST(too_many_unfinished_versions_are_refused_until_they_finish) {

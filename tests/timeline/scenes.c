@@ -162,10 +162,8 @@ static void events(void) {
 
 static void inherited_failure(void) {
   hetra_stream *stream = stream_named("failing");
-  CHECK(hetra_stream_launch(stream, await_in_file, "wait for event"));
   CHECK(hetra_stream_launch(stream, fail, "upstream"));
-  CHECK(hetra_stream_wait_stream(NULL, stream));
-  REQUIRE(hetra_stream_launch(NULL, draw_range, "skipped") == HETRA_ERROR_ABORTED);
+  REQUIRE(hetra_stream_wait_stream(NULL, stream) == HETRA_ERROR_ABORTED);
   REQUIRE(strstr(hetra_error_message(), "upstream"));
   CHECK(hetra_stream_launch(NULL, draw_range, "carried on"));
   hetra_stream_release(stream);

@@ -61,7 +61,10 @@ class Run(DAGOperationFuture[Any]):
         self._failures = failures
 
     def wait(self, stream: Stream | None = None) -> Any:
-        """Makes the stream, or the current one, wait, and returns the value without blocking."""
+        """Makes the stream, or the current one, wait, and returns the value.
+
+        On the CPU's default stream this blocks.
+        """
         return self._explained(self._future.wait, stream)
 
     def result(self, timeout: float | None = None) -> Any:

@@ -59,7 +59,10 @@ class GPUFuture(DAGOperationFuture[T]):
             removed.destroy_event()
 
     def wait(self, stream: Stream | None = None) -> T:
-        """Makes the stream, or the current one, wait, and returns the buffer without blocking."""
+        """Makes the stream, or the current one, wait, and returns the buffer.
+
+        On the CPU's default stream this blocks.
+        """
         try:
             return self._future.wait(stream)
         finally:

@@ -159,9 +159,8 @@ SCENE(events) {
   STEP(hetra_event_record(start, first));
   STEP(hetra_stream_wait_event(second, start));
   STEP(hetra_stream_launch(second, increment, &ran));
-  STEP(hetra_stream_wait_event(NULL, start));
-  STEP(hetra_stream_wait_stream(NULL, second));
-  STEP(hetra_event_record(end, NULL));
+  STEP(hetra_stream_wait_stream(first, second));
+  STEP(hetra_event_record(end, first));
   bool done;
   TRY(hetra_event_query(end, &done));
   assert_true(!done && ran == 0);
@@ -170,7 +169,7 @@ SCENE(events) {
   assert_int_equal(ran, 1);
   double milliseconds;
   STEP(hetra_event_elapsed(start, end, &milliseconds));
-  TRY(hetra_stream_synchronize(NULL));
+  TRY(hetra_stream_synchronize(second));
   return HETRA_OK;
 }
 
@@ -210,13 +209,11 @@ static struct mailbox {
 
 static void share_a_mailbox(void) { mailbox = shared_zeroed(sizeof *mailbox); }
 
-// The inline stream is still waiting at the record, so a worker has to pass that on.
 static hetra_status offer_event(hetra_event **event) {
   HELD_STREAM(stream, closed);
   STEP(hetra_event_create(HETRA_EVENT_INTERPROCESS, event));
   STEP(hetra_event_export(*event, &mailbox->handle));
-  STEP(hetra_stream_wait_stream(NULL, stream));
-  STEP(hetra_event_record(*event, NULL));
+  STEP(hetra_event_record(*event, stream));
   return HETRA_OK;
 }
 
@@ -265,8 +262,7 @@ SCENE(futures) {
   STEP(hetra_future_record(value, first, &pending));
   STEP(hetra_future_on_completion(pending, count_completion, &completions));
   STEP(hetra_future_wait(pending, second, NULL));
-  STEP(hetra_future_wait(pending, NULL, NULL));
-  STEP(hetra_future_record(value, NULL, &later));
+  STEP(hetra_future_record(value, second, &later));
   bool done;
   TRY(hetra_future_query(later, &done));
   assert_false(done);
@@ -331,9 +327,8 @@ SCENE(the_timeline, start_timeline) {
   STEP(hetra_stream_launch(first, increment, &ran));
   STEP(hetra_trace_stream_end(first));
   STEP(hetra_stream_wait_stream(second, first));
-  STEP(hetra_stream_wait_stream(NULL, second));
   open_gate(closed);
-  TRY(hetra_stream_synchronize(NULL));
+  TRY(hetra_stream_wait_stream(NULL, second));
   assert_int_equal(ran, 1);
   check_timeline();
   return HETRA_OK;

@@ -292,7 +292,8 @@ def test_an_array_is_kept_until_the_stream_has_passed(accelerator):
 
 
 def test_a_future_orders_every_stream_that_waits(accelerator):
-    source, readers = hetra.zeros(3), [accelerator.Stream(), accelerator.default_stream()]
+    source, readers = hetra.zeros(3), [accelerator.Stream()]
+    readers.append(accelerator.Stream() if accelerator.is_synchronous else hetra.default_stream())
     copies, writer = [hetra.empty(3) for _ in readers], accelerator.Stream()
     accelerator.synchronize()
     with held(writer):
