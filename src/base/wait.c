@@ -14,6 +14,17 @@
 // A few times the cost of being woken.
 #define LOCAL_SPIN (50 * HETRA_MICROSECOND)
 
+// A longer gap between two readings of the awake time counts as one slice.
+#define LONGEST_GAP (4 * HETRA_WAIT_SLICE)
+
+int64_t hetra_awake_time(void) {
+  static HETRA_THREAD_LOCAL int64_t last_reading, suspended;
+  int64_t now = hetra_now(), gap = now - last_reading;
+  if (gap > LONGEST_GAP) suspended += gap - HETRA_WAIT_SLICE;
+  last_reading = now;
+  return now - suspended;
+}
+
 // Only a hint, so relaxed throughout.
 static _Atomic int32_t busy_workers;
 static HETRA_THREAD_LOCAL bool is_worker;
@@ -73,14 +84,15 @@ static bool poll_for(hetra_condition condition, void *context, int64_t spin) {
 bool hetra_wait(hetra_bell *bell, hetra_condition condition, void *context, int64_t spin,
                 int64_t limit) {
   if (spin > 0 ? poll_for(condition, context, spin) : condition(context)) return true;
-  int64_t deadline = hetra_now() + limit;
+  int64_t deadline = hetra_awake_time() + limit;
+  int64_t slice = limit < HETRA_FOREVER ? HETRA_WAIT_SLICE : HETRA_FOREVER;
   bool ready = false;
   count_worker(-1);
   for (int64_t left = limit; !ready && left > 0;) {
     uint32_t word = atomic_fetch_or(&bell->word, 1) | 1;
-    if (!condition(context)) hetra_futex_wait(&bell->word, word, left);
+    if (!condition(context)) hetra_futex_wait(&bell->word, word, hetra_min(left, slice));
     ready = condition(context);
-    if (!ready && limit < HETRA_FOREVER) left = deadline - hetra_now();
+    if (!ready && limit < HETRA_FOREVER) left = deadline - hetra_awake_time();
   }
   count_worker(1);
   return ready;

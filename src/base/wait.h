@@ -27,9 +27,15 @@ static inline void hetra_bell_ring(hetra_bell *bell) {
 // Whoever waits on another process looks this often at whether it is still worth waiting.
 #define HETRA_WAIT_SLICE (50 * HETRA_MILLISECOND)
 
+// The clock for deadlines. It stands still while the thread is suspended, as by Ctrl-Z or a frozen
+// cgroup, since the peers of a suspended job are not late. It tells that from a gap of several
+// slices between two readings, so a waiter reads it every slice. Each thread has its own.
+int64_t hetra_awake_time(void);
+
 typedef bool (*hetra_condition)(void *context);
 
-// Polls for `spin`, then sleeps for at most `limit`. Returns the condition's last value.
+// Polls for `spin`, then sleeps for at most `limit` of awake time. Returns the condition's last
+// value.
 bool hetra_wait(hetra_bell *bell, hetra_condition condition, void *context, int64_t spin,
                 int64_t limit);
 

@@ -57,12 +57,12 @@ static bool arrived_or_troubled(void *context) {
 // between, and is then not to blame.
 static HETRA_COLD hetra_status wait_slowly(hetra_channel *channel, int64_t timeout,
                                            int64_t waited) {
-  int64_t deadline = hetra_now() - waited + timeout;
+  int64_t deadline = hetra_awake_time() - waited + timeout;
   for (;;) {
     hetra_status status = hetra_channel_check_members(channel, hetra_all_ranks(channel));
     if (all_arrived(channel)) return HETRA_OK;
     if (status == HETRA_OK) status = hetra_channel_check_interrupt(channel);
-    int64_t left = deadline - hetra_now();
+    int64_t left = deadline - hetra_awake_time();
     if (status == HETRA_OK && left <= 0) status = hetra_channel_describe_timeout(channel, timeout);
     if (status != HETRA_OK) return hetra_channel_fail(channel, status);
     HETRA_TRY(hetra_channel_failure(channel));
@@ -96,24 +96,24 @@ static bool is_settled(hetra_channel *channel) {
 }
 
 static HETRA_COLD hetra_status check_crossing(hetra_channel *channel, int64_t timeout,
-                                              int64_t since, int64_t *troubled_at) {
+                                              int64_t deadline, int64_t *troubled_at) {
   HETRA_TRY(hetra_channel_check_thread(channel));
   hetra_status status = hetra_channel_check_members(channel, hetra_all_ranks(channel));
   if (status == HETRA_OK) status = hetra_channel_failure(channel);
-  int64_t now = hetra_now();
+  int64_t now = hetra_awake_time();
   if (status != HETRA_OK) {
     // News of a rank that finished this step and then failed or left can overtake the step.
     if (!*troubled_at) *troubled_at = now;
     if (!is_settled(channel) || now >= *troubled_at + LAST_CHANCE) return status;
   }
   HETRA_TRY(hetra_channel_check_interrupt(channel));
-  return now < since + timeout ? HETRA_OK : hetra_channel_describe_timeout(channel, timeout);
+  return now < deadline ? HETRA_OK : hetra_channel_describe_timeout(channel, timeout);
 }
 
 static hetra_status wait_across_hosts(void *argument) {
   hetra_channel *channel = argument;
   int64_t timeout = hetra_channel_timeout(channel), slice = hetra_min(timeout, HETRA_WAIT_SLICE);
-  int64_t since = hetra_now(), troubled_at = 0;
+  int64_t since = hetra_now(), deadline = hetra_awake_time() + timeout, troubled_at = 0;
   hetra_condition condition = crossed_or_troubled;
   for (int64_t spin = hetra_min(hetra_channel_spin(channel), slice);; spin = 0) {
     atomic_store_explicit(&channel->segments[channel->rank]->polled_at, hetra_now(),
@@ -121,7 +121,7 @@ static hetra_status wait_across_hosts(void *argument) {
     hetra_channel_await(channel, &channel->commons->bell, condition, channel, since, spin,
                         slice - spin);
     hetra_status status =
-        has_crossed(channel) ? HETRA_OK : check_crossing(channel, timeout, since, &troubled_at);
+        has_crossed(channel) ? HETRA_OK : check_crossing(channel, timeout, deadline, &troubled_at);
     if (has_crossed(channel)) break;
     if (status != HETRA_OK) return hetra_channel_fail(channel, status);
     if (hetra_channel_is_troubled(channel)) condition = has_crossed;

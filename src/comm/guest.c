@@ -9,7 +9,7 @@ static int32_t host_name(const hetra_attendee *self) {
 
 static hetra_status check_patience(const hetra_attendee *self) {
   HETRA_TRY(self->meeting->watch(self->meeting->context));
-  if (hetra_now() < self->deadline) return HETRA_OK;
+  if (hetra_awake_time() < self->deadline) return HETRA_OK;
   return HETRA_FAIL(HETRA_ERROR_TIMEOUT,
                     "rank %d timed out forming a group of %d: rank %d did not answer at @%s. "
                     "It has not come, or failed before this rank did",
@@ -63,7 +63,8 @@ static hetra_status knock(hetra_attendee *self, int *connection) {
     hetra_status status = hetra_socket_connect(self->address.text, connection);
     if (status != HETRA_OK && !hetra_retreat(self, status)) return status;
     // A rank with only bad news does not wait long to deliver it.
-    if (self->hello.status) self->deadline = hetra_min(self->deadline, hetra_now() + hetra_grace);
+    if (self->hello.status)
+      self->deadline = hetra_min(self->deadline, hetra_awake_time() + hetra_grace);
     if (*connection >= 0) {
       hetra_word reply = {0};
       hetra_status sent = hetra_word_send(*connection, &self->hello, &self->meeting->credentials,
@@ -88,7 +89,7 @@ static hetra_status be_introduced(hetra_attendee *self, int connection) {
   hetra_status status = self->meeting->attach(self->meeting->context, &in.roster, self->all);
   if (status == HETRA_OK) status = hetra_word_say(self, connection, HETRA_WORD_READY);
   if (status != HETRA_OK) return give_up(self, connection, status, false, &in);
-  self->deadline = hetra_now() + self->meeting->timeout;
+  self->deadline = hetra_awake_time() + self->meeting->timeout;
   HETRA_TRY(await_host(self, connection, HETRA_WORD_GO, &in));
   return in.kind ? HETRA_OK : hetra_blame_death(host_name(self));
 }

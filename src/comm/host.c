@@ -44,12 +44,12 @@ static hetra_status own_fault(const host *h, hetra_status status) {
 static hetra_status listen_at_venue(host *h) {
   const hetra_meeting *meeting = h->self->meeting;
   int64_t deadline = h->self->deadline;
-  if (!meeting->seat.members) deadline = hetra_min(deadline, hetra_now() + hetra_grace);
+  if (!meeting->seat.members) deadline = hetra_min(deadline, hetra_awake_time() + hetra_grace);
   for (;; hetra_sleep(5 * HETRA_MILLISECOND)) {
     HETRA_TRY(hetra_socket_listen(h->self->address.text, &h->sockets[DOOR]));
     if (h->sockets[DOOR] >= 0) return HETRA_OK;
     if (meeting->seat.members) HETRA_TRY(meeting->watch(meeting->context));
-    if (hetra_now() < deadline) continue;
+    if (hetra_awake_time() < deadline) continue;
     int holder;
     HETRA_TRY(hetra_socket_connect(h->self->address.text, &holder));  // it may be another user
     hetra_close(&holder);
@@ -174,7 +174,7 @@ static hetra_status await_absent(host *h) {
     }
     if (!h->absent) break;
     HETRA_TRY(own_fault(h, meeting->watch(meeting->context)));
-    if (hetra_now() >= h->self->deadline) return timed_out(h, h->rank);
+    if (hetra_awake_time() >= h->self->deadline) return timed_out(h, h->rank);
   }
   return HETRA_OK;
 }
@@ -192,7 +192,7 @@ static hetra_status introduce(host *h) {
   hetra_word roster = hetra_word_compose(self, HETRA_WORD_ROSTER, HETRA_OK);
   roster.roster = h->roster;
   self->all[h->rank] = meeting->credentials;
-  self->deadline = hetra_now() + meeting->timeout;
+  self->deadline = hetra_awake_time() + meeting->timeout;
   // One guest at a time: descriptors in flight count against the sender's limit on open files.
   hetra_status status = HETRA_OK;
   for (int32_t rank = 0; rank < meeting->seat.size && status == HETRA_OK; rank++) {
@@ -218,7 +218,8 @@ static hetra_status introduce(host *h) {
 // in the parent group needs no telling, since they watch that too.
 static void linger(host *h, const hetra_word *verdict) {
   const hetra_meeting *meeting = h->self->meeting;
-  for (int64_t deadline = hetra_now() + hetra_grace; h->absent && hetra_now() < deadline;) {
+  for (int64_t deadline = hetra_awake_time() + hetra_grace;
+       h->absent && hetra_awake_time() < deadline;) {
     int32_t ready = hetra_poll(h->sockets, HETRA_COUNT_OF(h->sockets), hetra_next_slice(deadline));
     if (ready < 0 && meeting->watch(meeting->context) != HETRA_OK) return;
     if (ready == DOOR && accept_stranger(h) != HETRA_OK) return;

@@ -55,7 +55,8 @@ static hetra_status wait_for_peer(void *argument) {
   const hetra_description *message = &e->letter->call.description;
   hetra_condition condition = e->awaited;
   hetra_bell *bell = &mailbox_of(channel, channel->rank)->bell;
-  int64_t left = hetra_channel_timeout(channel), since = hetra_now(), deadline = since + left;
+  int64_t left = hetra_channel_timeout(channel), since = hetra_now(),
+          deadline = hetra_awake_time() + left;
   for (int64_t spin = hetra_channel_spin(channel);; spin = 0) {
     int64_t slice = hetra_min(left, HETRA_WAIT_SLICE);
     if (hetra_channel_await(channel, bell, condition, e, since, hetra_min(spin, slice), slice))
@@ -64,7 +65,7 @@ static hetra_status wait_for_peer(void *argument) {
     if (condition(e)) return HETRA_OK;
     // That this rank has closed the group is no failure of the group's.
     HETRA_TRY(hetra_channel_check_open(channel));
-    left = deadline - hetra_now();
+    left = deadline - hetra_awake_time();
     if (status == HETRA_OK && left <= 0) {
       status =
           HETRA_FAIL(HETRA_ERROR_TIMEOUT, "rank %d reached its timeout of %g s in %s with tag %d",

@@ -97,7 +97,7 @@ hetra_status hetra_blame_version(int32_t rank, hetra_stamp theirs, int32_t own_r
 hetra_status hetra_blame_distance(int32_t rank, int32_t other);
 
 static inline int64_t hetra_next_slice(int64_t deadline) {
-  return hetra_max(0, hetra_min(deadline - hetra_now(), HETRA_WAIT_SLICE));
+  return hetra_max(0, hetra_min(deadline - hetra_awake_time(), HETRA_WAIT_SLICE));
 }
 
 #endif

@@ -4,7 +4,7 @@
 #include "comm/protocol.h"
 
 hetra_status hetra_rendezvous(const hetra_meeting *meeting) {
-  hetra_attendee self = {.meeting = meeting, .deadline = hetra_now() + meeting->timeout};
+  hetra_attendee self = {.meeting = meeting, .deadline = hetra_awake_time() + meeting->timeout};
   self.hello = hetra_word_compose(&self, HETRA_WORD_HELLO, meeting->prepared);
   const hetra_seat *seat = &meeting->seat;
   self.hello.site = seat->site;

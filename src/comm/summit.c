@@ -85,14 +85,14 @@ static hetra_status go_round(hetra_summit *summit, hetra_header own) {
   round r = {summit, own, .absent = summit->seat->size - 1};
   r.heard[summit->seat->rank] = true;
   tell_all(summit, &own, NULL);
-  for (int64_t since = hetra_now(), deadline = since + summit->timeout;;) {
+  for (int64_t since = hetra_now(), deadline = hetra_awake_time() + summit->timeout;;) {
     hetra_link_wait(summit->link, &(hetra_bell){0}, is_over, &r, since, 0,
                     hetra_next_slice(deadline));
     if (r.status || is_complete(&r)) return r.status;
     bool is_last = own.kind == HETRA_FRAME_READY;
     HETRA_TRY(check(summit, is_last ? r.heard : NULL));
     HETRA_TRY((is_last ? summit->watch_later : summit->watch)(summit->context));
-    if (hetra_now() >= deadline) return r.absent ? timed_out(&r) : HETRA_OK;
+    if (hetra_awake_time() >= deadline) return r.absent ? timed_out(&r) : HETRA_OK;
   }
 }
 

@@ -189,11 +189,11 @@ static hetra_status await_member(hetra_channel *channel, hetra_volunteer who, in
   int64_t timeout = hetra_channel_timeout(channel), slice = hetra_min(timeout, HETRA_WAIT_SLICE);
   int64_t spin = hetra_min(hetra_channel_spin_among(channel, who.team_size), slice);
   if (hetra_wait(bell, condition, subject, spin, slice - spin)) return HETRA_OK;
-  int64_t deadline = hetra_now() - slice + timeout;
+  int64_t deadline = hetra_awake_time() - slice + timeout;
   do {
     HETRA_TRY(hetra_channel_status(channel));
     hetra_status status = hetra_channel_check_interrupt(channel);
-    if (status == HETRA_OK && hetra_now() >= deadline) {
+    if (status == HETRA_OK && hetra_awake_time() >= deadline) {
       status = HETRA_FAIL(
           HETRA_ERROR_TIMEOUT,
           "rank %d reached its timeout of %g s waiting for member %d of its team of %d in %s",

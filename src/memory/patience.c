@@ -2,10 +2,11 @@
 
 #include "base/error.h"
 #include "base/fork.h"
+#include "base/wait.h"
 #include "hetra/memory.h"
 
 hetra_patience hetra_patience_for(int64_t duration) {
-  return (hetra_patience){hetra_now() + duration, 10 * HETRA_MICROSECOND};
+  return (hetra_patience){hetra_awake_time() + duration, 10 * HETRA_MICROSECOND};
 }
 
 hetra_patience hetra_patience_for_streams(void) {
@@ -43,7 +44,7 @@ static bool is_interrupted(void) {
 
 bool hetra_patience_pause(hetra_patience *left) {
   if (left->pause == HETRA_MILLISECOND && is_interrupted()) left->deadline = 0;
-  if (hetra_now() >= left->deadline) return false;
+  if (hetra_awake_time() >= left->deadline) return false;
   hetra_sleep(left->pause);
   left->pause = hetra_min(left->pause + left->pause / 2, HETRA_MILLISECOND);
   return true;

@@ -169,13 +169,16 @@ static void drain_all(void) {
 // Duplication cannot be cancelled, so after a failure MPI may write to `c` at any time.
 static hetra_status await(const hetra_transport_request *request, const connection *c,
                           MPI_Request *operation) {
-  for (double began = now(), asked = began;;) {
+  for (double waited = 0, looked = now(), asked = looked;;) {
     int is_done = 0;
     HETRA_TRY(session_check("MPI_Test", MPI_Test(operation, &is_done, MPI_STATUS_IGNORE)));
     if (is_done) return HETRA_OK;
     session_unlock();
-    double waited = now() - began;
     nap(waited);
+    // A gap of many naps is time for which the job was suspended, and is nobody's lateness.
+    double gap = now() - looked;
+    looked += gap;
+    if (gap < 0.2) waited += gap;
     bool asks = request->interrupt && now() - asked >= 0.05;
     bool is_interrupted = asks && request->interrupt(request->interrupt_context);
     if (asks) asked = now();

@@ -11,7 +11,9 @@ static_assert(HETRA_DEVICE_TRANSPORT_ID <= HETRA_BALLOT_BYTES, "it travels in a 
 struct hetra_conduit {
   hetra_device_transport table;
   void *handle;
-  _Atomic int64_t deadline;  // 0 between calls
+  // 0 between calls. It is in the awake time of the thread that watches, so a call leaves its
+  // timeout here, negated, for that thread to start the clock.
+  _Atomic int64_t deadline;
 
   hetra_lock lock;         // guards the next two
   hetra_channel *channel;  // NULL once it is closed
@@ -21,14 +23,20 @@ struct hetra_conduit {
 
 // ---- Watching
 
+static bool is_overdue(hetra_conduit *conduit) {
+  int64_t now = hetra_awake_time(), deadline = atomic_load(&conduit->deadline);
+  if (deadline >= 0) return deadline && now >= deadline;
+  atomic_compare_exchange_strong(&conduit->deadline, &deadline, now - deadline);
+  return false;
+}
+
 // A rank that has left is no failure here: it may have finished its part of what is still running.
 static hetra_status examine(hetra_conduit *conduit) {
   hetra_channel *channel = conduit->channel;
   HETRA_TRY(hetra_channel_check_open(channel));
   hetra_status status = hetra_channel_check_deaths(channel, hetra_all_ranks(channel));
   if (status == HETRA_OK) status = conduit->table.status(conduit->handle);
-  int64_t deadline = atomic_load(&conduit->deadline);
-  if (status == HETRA_OK && deadline && hetra_now() >= deadline) {
+  if (status == HETRA_OK && is_overdue(conduit)) {
     status =
         HETRA_FAIL(HETRA_ERROR_TIMEOUT, "rank %d reached its timeout while %s waited for its peers",
                    channel->rank, conduit->table.name);
@@ -74,7 +82,7 @@ void hetra_conduit_close(hetra_conduit *conduit) {
 }
 
 void hetra_conduit_start_clock(hetra_conduit *conduit, int64_t timeout) {
-  atomic_store(&conduit->deadline, hetra_now() + timeout);
+  atomic_store(&conduit->deadline, -timeout);
 }
 
 hetra_status hetra_conduit_stop_clock(hetra_conduit *conduit, hetra_channel *channel) {
@@ -105,7 +113,7 @@ static hetra_status load(hetra_conduit *conduit, const hetra_fabric *fabric, con
 // failed to, and will never arrive. Waiting out the timeout for it would fail its vote as well.
 static void hurry_if_a_peer_has_ended(hetra_conduit *conduit) {
   const hetra_channel *channel = conduit->channel;
-  int64_t soon = hetra_now() + hetra_min(hetra_channel_timeout(channel) / 4, OPENING_GRACE);
+  int64_t soon = hetra_awake_time() + hetra_min(hetra_channel_timeout(channel) / 4, OPENING_GRACE);
   for (int32_t rank = 0; rank < channel->size && soon < atomic_load(&conduit->deadline); rank++) {
     if (hetra_channel_last_call(channel, rank) > hetra_channel_last_call(channel, channel->rank)) {
       atomic_store(&conduit->deadline, soon);
@@ -119,7 +127,7 @@ static hetra_status check_waiting(void *argument) {
   HETRA_TRY(hetra_channel_status(conduit->channel));
   hetra_status status = hetra_channel_check_interrupt(conduit->channel);
   if (status != HETRA_OK) return hetra_channel_fail(conduit->channel, status);
-  if (hetra_now() < atomic_load(&conduit->deadline)) return HETRA_OK;
+  if (!is_overdue(conduit)) return HETRA_OK;
   return HETRA_FAIL(HETRA_ERROR_TIMEOUT, "its peers did not arrive");
 }
 
