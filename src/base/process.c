@@ -1,15 +1,12 @@
 #include "base/process.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <sys/random.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "base/file.h"
-#include "base/fork.h"
 
 hetra_status hetra_entropy(void *bytes, size_t size) {
   return getentropy(bytes, size) == 0 ? HETRA_OK : HETRA_FAIL_ERRNO("cannot get random bytes");
@@ -54,21 +51,4 @@ hetra_status hetra_host_token(uint64_t *token) {
   HETRA_TRY(hetra_shortage_report("cannot find out which host this is"));
   *token = network;
   return HETRA_OK;
-}
-
-hetra_status hetra_lifeline_open(hetra_lifeline *lifeline) {
-  int ends[2] = {(int)syscall(SYS_pidfd_open, getpid(), 0), -1};
-  if (ends[0] < 0) {
-    hetra_private_descriptor_begin();
-    if (hetra_private_descriptor_end(pipe2(ends, O_CLOEXEC) == 0 ? ends[1] : -1) < 0) {
-      return HETRA_FAIL_ERRNO("cannot open a pidfd or a pipe for peers to watch");
-    }
-  }
-  *lifeline = (hetra_lifeline){ends[0], ends[1], hetra_fork_generation()};
-  return HETRA_OK;
-}
-
-void hetra_lifeline_close(hetra_lifeline *lifeline) {
-  hetra_close(&lifeline->watched);
-  if (lifeline->generation == hetra_fork_generation()) hetra_close(&lifeline->held);
 }

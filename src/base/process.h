@@ -1,4 +1,4 @@
-// Who and where this process is, and whether another is still there.
+// Who and where this process is.
 #ifndef HETRA_BASE_PROCESS_H
 #define HETRA_BASE_PROCESS_H
 
@@ -20,16 +20,5 @@ uint64_t hetra_process_token(void);
 // Equal for processes that can reach each other's abstract sockets: the same running kernel and the
 // same network namespace.
 HETRA_MUST_CHECK hetra_status hetra_host_token(uint64_t *token);
-
-// Lets another process see this one end, reaped or not. `watched` is the descriptor to hand over: a
-// pidfd, or where those are unavailable a pipe whose other end is `held`, which no child inherits.
-typedef struct hetra_lifeline {
-  int watched;
-  int held;
-  uint32_t generation;
-} hetra_lifeline;
-
-HETRA_MUST_CHECK hetra_status hetra_lifeline_open(hetra_lifeline *lifeline);
-void hetra_lifeline_close(hetra_lifeline *lifeline);
 
 #endif

@@ -111,7 +111,7 @@ typedef struct hetra_channel {
   const struct hetra_channel *guardian;
 
   // The other lanes' channels borrow what is above, and lack the rest.
-  hetra_lifeline own_lifeline;
+  int own_lifeline;
   _Atomic int64_t own_timeout;
   hetra_post_office post_office;
 } hetra_channel;

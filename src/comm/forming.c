@@ -1,5 +1,6 @@
 // Opens and closes a channel: a rendezvous on each host, within a summit if there may be several.
 #include "base/file.h"
+#include "base/lifeline.h"
 #include "base/pages.h"
 #include "base/shared_memory.h"
 #include "comm/bridge.h"
@@ -23,10 +24,9 @@ static void start_counting(hetra_segment *segment, uint32_t step) {
 }
 
 static hetra_status prepare(hetra_channel *channel, hetra_credentials *credentials) {
-  HETRA_TRY(hetra_lifeline_open(&channel->own_lifeline));
-  credentials->lifeline = channel->own_lifeline.watched;
   HETRA_TRY(hetra_shared_memory_create_with_annex("hetra-channel", memory_size(channel),
                                                   &credentials->memory));
+  HETRA_TRY(hetra_lifeline_open(&channel->own_lifeline, &credentials->lifeline));
   void *memory;
   HETRA_TRY(hetra_shared_memory_map(credentials->memory, memory_size(channel), &memory));
   hetra_segment *segment = channel->segments[channel->rank] = memory;
@@ -43,9 +43,7 @@ static hetra_status prepare(hetra_channel *channel, hetra_credentials *credentia
 }
 
 static void make_room(void *context) {
-  opening *state = context;
-  hetra_close(&state->meeting.credentials.memory);
-  hetra_close(&state->channel->own_lifeline.watched);
+  hetra_credentials_close(&((opening *)context)->meeting.credentials);
 }
 
 static hetra_status attach(void *context, const hetra_roster *roster, hetra_credentials *all) {
@@ -58,9 +56,8 @@ static hetra_status attach(void *context, const hetra_roster *roster, hetra_cred
     HETRA_TRY(hetra_shared_memory_map(all[i].memory, memory_size(channel), &memory));
     channel->segments[channel->neighbours[i]] = memory;
     hetra_close(&all[i].memory);
-    if (roster->processes[i].token == roster->processes[own].token) hetra_close(&all[i].lifeline);
-    channel->lifelines[i] = all[i].lifeline;
-    all[i].lifeline = -1;
+    if (roster->processes[i].token == roster->processes[own].token) continue;
+    HETRA_TRY(hetra_lifeline_adopt(&all[i].lifeline, &channel->lifelines[i]));
   }
   return HETRA_OK;
 }
@@ -177,7 +174,7 @@ hetra_status hetra_channel_open(hetra_channel *channel, const hetra_forming *for
                              .timeout = &channel->own_timeout,
                              .own_timeout = forming->timeout,
                              .site = forming->seat.site,
-                             .own_lifeline = {-1, -1}};
+                             .own_lifeline = -1};
   for (int32_t i = 0; i < HETRA_MAX_HOST_RANKS; i++) channel->lifelines[i] = -1;
   opening state = {channel,
                    forming,
@@ -202,8 +199,8 @@ void hetra_channel_close(hetra_channel *channel) {
   if (channel->commons) hetra_channel_leave(channel);
   for (int32_t i = 0; i < channel->neighbour_count; i++) {
     if (!channel->bridge) hetra_shared_memory_unmap(channel->segments[channel->neighbours[i]]);
-    hetra_close(&channel->lifelines[i]);
+    hetra_lifeline_release(channel->lifelines[i]);
   }
   if (channel->bridge) hetra_bridge_close(channel->bridge);
-  hetra_lifeline_close(&channel->own_lifeline);
+  hetra_lifeline_release(channel->own_lifeline);
 }

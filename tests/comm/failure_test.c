@@ -1,7 +1,6 @@
 // Ranks that die, leave, lag, abort or disagree.
-#include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -69,9 +68,43 @@ TEST(a_killed_and_unreaped_rank_is_named_at_the_next_look_and_a_new_group_works)
   kill_one_of_four(2);
 }
 
-TEST(a_death_is_noticed_where_there_are_no_pidfds) {
-  refuse_system_call(SYS_pidfd_open, ENOSYS);
-  kill_one_of_four(1);
+// The new program lives for as long as rank 0 keeps its input open.
+static void exec_instead_of_calling(member *self) {
+  const int *input = self->context;
+  if (self->rank == 0) {
+    assert_fails(hetra_barrier(self->group, NULL), HETRA_ERROR_PEER_DIED, "rank 1 died");
+    return;
+  }
+  assert_int_equal(dup2(input[0], STDIN_FILENO), STDIN_FILENO);
+  assert_int_equal(execlp("cat", "cat", (char *)NULL), 0);
+}
+
+TEST(a_rank_that_calls_exec_has_died) {
+  int input[2];
+  assert_int_equal(pipe2(input, O_CLOEXEC), 0);
+  member *ranks = start_ranks((job){exec_instead_of_calling, 2, .processes = true, .context = input,
+                                    .options.timeout_seconds = 20});
+  close(input[1]);
+  finish_ranks(ranks);
+}
+
+static void form_many_groups(member *self) {
+  int descriptors = count_entries("/proc/self/fd");
+  hetra_group *groups[10];
+  FOR_EACH (group, groups) assert_ok(hetra_group_split(self->group, 0, 0, NULL, group));
+  assert_int_equal(count_entries("/proc/self/fd"), descriptors);
+  leave_group(self);
+  for (size_t i = 1; i < COUNT_OF(groups); i++) hetra_group_release(groups[i]);
+  meet(self);
+  assert_ok(hetra_group_status(groups[0]));
+  meet(self);
+  if (self->rank == 2) _exit(0);
+  assert_fails(hetra_barrier(groups[0], NULL), HETRA_ERROR_PEER_DIED, "rank 2");
+  hetra_group_release(groups[0]);
+}
+
+TEST(groups_share_the_descriptors_by_which_they_notice_a_death) {
+  run_processes(3, form_many_groups);
 }
 
 static void poll_after_an_exit(member *self) {

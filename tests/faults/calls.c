@@ -209,9 +209,8 @@ WRAPPER(long, syscall, (long number, ...)) {
   va_start(rest, number);
   take_arguments(rest, a);
   va_end(rest);
-  bool fails = number == SYS_futex        ? (int)a[1] == FUTEX_WAIT && IS_INTERRUPTED
-               : number == SYS_pidfd_open ? fault_strikes("pidfd_open", EMFILE)
-                                          : fault_strikes("syscall", EPERM);
+  bool fails = number == SYS_futex ? (int)a[1] == FUTEX_WAIT && IS_INTERRUPTED
+                                   : fault_strikes("syscall", EPERM);
   return fails ? -1 : __real_syscall(number, a[0], a[1], a[2], a[3], a[4], a[5]);
 }
 

@@ -20,7 +20,7 @@
 #define NOBODY 0
 #define NAME(rank) ((rank) + 1)
 
-byte exited;  // what the pidfds say
+byte exited;  // what the lifelines say
 
 // Only the properties read these.
 byte mishaps;
