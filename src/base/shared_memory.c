@@ -16,6 +16,7 @@
 #define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
 
 typedef struct mapping {
+  hetra_annex annex;  // first, so that it leads to the rest
   struct mapping *next;
   dev_t device;
   ino_t inode;
@@ -23,7 +24,6 @@ typedef struct mapping {
   int64_t size;
   int64_t users;
   int64_t file_size;  // larger if there is an annex
-  char *whole_file;   // a second mapping, once the annex has been asked for
 } mapping;
 
 static hetra_lock lock;
@@ -88,8 +88,8 @@ static hetra_status find_or_map(int descriptor, const struct stat *file, int64_t
       hetra_heap_free(entry);
       return status;
     }
-    *entry =
-        (mapping){mappings, file->st_dev, file->st_ino, pages, size, .file_size = file->st_size};
+    *entry = (mapping){
+        .next = mappings, file->st_dev, file->st_ino, pages, size, .file_size = file->st_size};
     mappings = entry;
   }
   entry->users++;
@@ -136,32 +136,72 @@ void hetra_shared_memory_unmap(void *memory) {
   if (--entry->users == 0) {
     *link = entry->next;
     munmap(entry->memory, (size_t)entry->size);
-    if (entry->whole_file) munmap(entry->whole_file, (size_t)entry->file_size);
+    for (int32_t i = 0; i < atomic_load(&entry->annex.mapping_count); i++) {
+      munmap(entry->annex.mappings[i].start - HETRA_ANNEX_GRAIN,
+             (size_t)(HETRA_ANNEX_GRAIN + entry->annex.mappings[i].size));
+    }
     hetra_heap_free(entry);
   }
   hetra_lock_release(&lock);
 }
 
-static hetra_status map_whole_file(mapping *entry) {
-  if (entry->file_size == entry->size) return blame_file_limit(with_annex(entry->size));
-  // An old size of zero asks for another mapping of the same file, which needs no descriptor.
-  void *pages = mremap(entry->memory, 0, (size_t)entry->file_size, MREMAP_MAYMOVE);
-  if (pages == MAP_FAILED) {
-    return HETRA_FAIL_ERRNO("cannot map %" PRId64 " bytes of sparse shared memory",
-                            entry->file_size);
+hetra_annex *hetra_shared_memory_annex(void *memory) {
+  lock_mappings();
+  mapping *entry = *link_to(memory);
+  hetra_lock_release(&lock);
+  return &entry->annex;
+}
+
+// The oldest mapping that reaches `end`, so that an address stays the same. NULL if there is none.
+static char *find_mapping(const hetra_annex *annex, int64_t end) {
+  for (int32_t i = 0, count = atomic_load(&annex->mapping_count); i < count; i++) {
+    if (annex->mappings[i].size >= end) return annex->mappings[i].start;
   }
-  madvise(pages, (size_t)entry->file_size, MADV_DONTDUMP);  // a core dump would fill every hole
-  entry->whole_file = pages;
+  return NULL;
+}
+
+// Locked. Storing the count publishes the new mapping to readers that take no lock.
+static hetra_status map_further(hetra_annex *annex, int64_t end) {
+  const mapping *entry = (const mapping *)annex;
+  if (entry->file_size == entry->size) return blame_file_limit(with_annex(entry->size));
+  int32_t count = atomic_load(&annex->mapping_count);
+  int64_t doubled = count ? hetra_min(2 * annex->mappings[count - 1].size, HETRA_ANNEX_BYTES) : 0;
+  int64_t size = hetra_max(hetra_round_up(end, HETRA_ANNEX_GRAIN), doubled);
+  // An old size of zero asks for another mapping of the same file, which needs no descriptor. It
+  // has to begin at a page that is mapped: the memory's last grain.
+  char *last_grain =
+      (char *)entry->memory + (entry->size - 1) / HETRA_ANNEX_GRAIN * HETRA_ANNEX_GRAIN;
+  size_t length = (size_t)(HETRA_ANNEX_GRAIN + size);
+  char *pages = mremap(last_grain, 0, length, MREMAP_MAYMOVE);
+  if (pages == MAP_FAILED) {
+    return HETRA_FAIL_ERRNO("cannot map %" PRId64 " bytes of sparse shared memory", size);
+  }
+  madvise(pages, length, MADV_DONTDUMP);  // a core dump would fill every hole
+  annex->mappings[count].start = pages + HETRA_ANNEX_GRAIN;
+  annex->mappings[count].size = size;
+  atomic_store(&annex->mapping_count, count + 1);
   return HETRA_OK;
 }
 
-hetra_status hetra_shared_memory_annex(void *memory, char **annex) {
-  lock_mappings();
-  mapping *entry = *link_to(memory);
-  hetra_status status = entry->whole_file ? HETRA_OK : map_whole_file(entry);
-  if (status == HETRA_OK) *annex = entry->whole_file + entry->file_size - HETRA_ANNEX_BYTES;
-  hetra_lock_release(&lock);
-  return status;
+hetra_status hetra_annex_address(hetra_annex *annex, int64_t offset, int64_t size, char **address) {
+  int64_t end = offset + size;
+  assert(offset >= 0 && size > 0 && end <= HETRA_ANNEX_BYTES);
+  if (HETRA_UNLIKELY(!find_mapping(annex, end))) {
+    lock_mappings();
+    hetra_status status = find_mapping(annex, end) ? HETRA_OK : map_further(annex, end);
+    hetra_lock_release(&lock);
+    HETRA_TRY(status);
+  }
+  *address = find_mapping(annex, end) + offset;
+  return HETRA_OK;
+}
+
+int64_t hetra_annex_offset(const hetra_annex *annex, const void *address) {
+  for (int32_t i = 0, count = atomic_load(&annex->mapping_count); i < count; i++) {
+    uintptr_t offset = (uintptr_t)address - (uintptr_t)annex->mappings[i].start;
+    if (offset < (uintptr_t)annex->mappings[i].size) return (int64_t)offset;
+  }
+  return -1;
 }
 
 void hetra_shared_memory_discard(char *grains, int64_t size) {

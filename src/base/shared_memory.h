@@ -2,7 +2,7 @@
 #ifndef HETRA_BASE_SHARED_MEMORY_H
 #define HETRA_BASE_SHARED_MEMORY_H
 
-#include "base/common.h"
+#include "base/plots.h"
 
 // Zeroed, with its size sealed so that no peer can truncate it under a reader.
 HETRA_MUST_CHECK hetra_status hetra_shared_memory_create(const char *name, int64_t size,
@@ -18,8 +18,8 @@ void hetra_shared_memory_retain(void *memory);
 // Accepts NULL.
 void hetra_shared_memory_unmap(void *memory);
 
-// An annex is a sparse stretch of the same file, after the memory. It takes address space only in a
-// process that asks for it, and memory only where it is touched.
+// An annex is a sparse stretch of the same file, after the memory. A process maps only as much of
+// it as it asks for, and it takes memory only where it is touched or locked.
 #define HETRA_ANNEX_BYTES (INT64_C(8) << 30)
 #define HETRA_ANNEX_GRAIN (INT64_C(64) << 10)  // the largest page of any system
 
@@ -27,8 +27,28 @@ void hetra_shared_memory_unmap(void *memory);
 HETRA_MUST_CHECK hetra_status hetra_shared_memory_create_with_annex(const char *name, int64_t size,
                                                                     int *descriptor);
 
-// Maps the annex if need be, for as long as `memory` is mapped.
-HETRA_MUST_CHECK hetra_status hetra_shared_memory_annex(void *memory, char **annex);
+// What a process has of an annex. A mapping cannot grow where it lies, nor move under its users, so
+// each time that more is needed the annex is mapped again from its start, at least twice as far.
+typedef struct hetra_annex {
+  hetra_plots plots;  // if this process allocates from it
+  _Atomic int32_t mapping_count;
+  struct {
+    char *start;
+    int64_t size;
+  } mappings[18];
+} hetra_annex;
+
+static_assert(HETRA_ANNEX_GRAIN << 17 == HETRA_ANNEX_BYTES, "there is a mapping for each doubling");
+
+// It lasts for as long as `memory` is mapped.
+hetra_annex *hetra_shared_memory_annex(void *memory);
+
+// The address of `size` bytes at `offset`, which are mapped if need be. Any thread may ask.
+HETRA_MUST_CHECK hetra_status hetra_annex_address(hetra_annex *annex, int64_t offset, int64_t size,
+                                                  char **address);
+
+// Where an address lies in the annex, or -1.
+int64_t hetra_annex_offset(const hetra_annex *annex, const void *address);
 
 // Gives whole grains of an annex back to the system. They then read as zeros in every process.
 void hetra_shared_memory_discard(char *grains, int64_t size);

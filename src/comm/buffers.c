@@ -2,25 +2,50 @@
 
 #include "base/heap.h"
 #include "base/shared_memory.h"
-#include "comm/plots.h"
 
 typedef struct buffer {
-  hetra_plot plot;  // in whole grains, of a segment that it keeps mapped
+  hetra_plot plot;  // in whole grains
+  void *segment;    // which it keeps mapped
+  hetra_annex *annex;
   char *data;
   uint32_t generation;  // of the process that allocated it
 } buffer;
 
-static hetra_status place(buffer *created, char *annex, int64_t bytes) {
+// Threads that race to store the group's copy of the pointer store the same.
+static hetra_annex *annex_of(hetra_group *group, int32_t rank) {
+  hetra_annex *annex = atomic_load(&group->annexes[rank]);
+  if (HETRA_LIKELY(annex)) return annex;
+  annex = hetra_shared_memory_annex(group->channel.segments[rank]);
+  atomic_store(&group->annexes[rank], annex);
+  return annex;
+}
+
+hetra_status hetra_buffer_address(hetra_group *group, int32_t rank, int64_t offset, int64_t bytes,
+                                  char **address) {
+  hetra_status status = hetra_annex_address(annex_of(group, rank), offset, bytes, address);
+  if (HETRA_LIKELY(status == HETRA_OK)) return status;
+  return HETRA_FAIL(status, "rank %d cannot reach the workspace buffers of rank %d: %s",
+                    group->channel.rank, rank, hetra_error_message());
+}
+
+int64_t hetra_buffer_offset(hetra_group *group, const void *address) {
+  return hetra_annex_offset(annex_of(group, group->channel.rank), address);
+}
+
+static hetra_status place(buffer *created, hetra_group *group, int64_t bytes) {
+  hetra_plot *plot = &created->plot;
   int64_t used;
-  created->plot.size = hetra_round_up(hetra_min(bytes, HETRA_ANNEX_BYTES + 1), HETRA_ANNEX_GRAIN);
-  if (!hetra_plot_claim(&created->plot, HETRA_ANNEX_BYTES, &used)) {
+  plot->size = hetra_round_up(hetra_min(bytes, HETRA_ANNEX_BYTES + 1), HETRA_ANNEX_GRAIN);
+  if (!hetra_plot_claim(&created->annex->plots, HETRA_ANNEX_BYTES, plot, &used)) {
     return HETRA_FAIL(HETRA_ERROR_OUT_OF_MEMORY,
                       "there is no room for a workspace buffer of %" PRId64
                       " bytes: a rank's buffers share %" PRId64 ", of which %" PRId64 " are in use",
                       bytes, HETRA_ANNEX_BYTES, used);
   }
-  created->data = annex + created->plot.offset;
-  return HETRA_OK;
+  hetra_status status =
+      hetra_buffer_address(group, group->channel.rank, plot->offset, plot->size, &created->data);
+  if (status != HETRA_OK) hetra_plot_vacate(&created->annex->plots, plot);
+  return status;
 }
 
 static void give_back(void *context) {
@@ -29,48 +54,26 @@ static void give_back(void *context) {
   if (self->generation == hetra_fork_generation()) {
     hetra_shared_memory_discard(self->data, self->plot.size);
   }
-  hetra_plot_vacate(&self->plot);
-  hetra_shared_memory_unmap(self->plot.owner);
+  hetra_plot_vacate(&self->annex->plots, &self->plot);
+  hetra_shared_memory_unmap(self->segment);
   hetra_heap_free(self);
 }
 
 hetra_status hetra_buffer_allocate(hetra_group *group, hetra_view view, int64_t bytes,
                                    hetra_tensor **tensor) {
-  char *annex;
-  HETRA_TRY(hetra_buffer_annex(group, group->channel.rank, &annex));
   buffer *created = HETRA_NEW(buffer);
   if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
-  created->plot.owner = group->channel.segments[group->channel.rank];
+  created->segment = group->channel.segments[group->channel.rank];
+  created->annex = annex_of(group, group->channel.rank);
   created->generation = hetra_fork_generation();
-  hetra_status status = place(created, annex, bytes);
+  hetra_status status = place(created, group, bytes);
   if (status != HETRA_OK) {
     hetra_heap_free(created);
     return status;
   }
-  hetra_shared_memory_retain(created->plot.owner);
+  hetra_shared_memory_retain(created->segment);
   view.data = created->data;
   status = hetra_tensor_wrap(&view, 0, give_back, created, tensor);
   if (status != HETRA_OK) give_back(created);
   return status;
-}
-
-// The group's copies of the annexes' addresses are relaxed: they publish nothing but a mapping, and
-// threads that race to store one store the same.
-
-int64_t hetra_buffer_offset(hetra_group *group, const void *address) {
-  char *annex = atomic_load_explicit(&group->annexes[group->channel.rank], memory_order_relaxed);
-  uintptr_t offset = (uintptr_t)address - (uintptr_t)annex;
-  return annex && offset < HETRA_ANNEX_BYTES ? (int64_t)offset : HETRA_NOT_A_BUFFER;
-}
-
-hetra_status hetra_buffer_annex(hetra_group *group, int32_t rank, char **annex) {
-  *annex = atomic_load_explicit(&group->annexes[rank], memory_order_relaxed);
-  if (HETRA_LIKELY(*annex)) return HETRA_OK;
-  hetra_status status = hetra_shared_memory_annex(group->channel.segments[rank], annex);
-  if (status != HETRA_OK) {
-    return HETRA_FAIL(status, "rank %d cannot reach the workspace buffers of rank %d: %s",
-                      group->channel.rank, rank, hetra_error_message());
-  }
-  atomic_store_explicit(&group->annexes[rank], *annex, memory_order_relaxed);
-  return HETRA_OK;
 }

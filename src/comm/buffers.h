@@ -14,7 +14,9 @@ HETRA_MUST_CHECK hetra_status hetra_buffer_allocate(hetra_group *group, hetra_vi
 // Where an address lies in this rank's annex, or HETRA_NOT_A_BUFFER.
 int64_t hetra_buffer_offset(hetra_group *group, const void *address);
 
-// The annex of a rank of this host. It is mapped on first use, for as long as the group lives.
-HETRA_MUST_CHECK hetra_status hetra_buffer_annex(hetra_group *group, int32_t rank, char **annex);
+// The address of `bytes` at `offset` in the annex of a rank of this host. They are mapped on first
+// use, for as long as the group lives.
+HETRA_MUST_CHECK hetra_status hetra_buffer_address(hetra_group *group, int32_t rank, int64_t offset,
+                                                   int64_t bytes, char **address);
 
 #endif

@@ -110,15 +110,16 @@ void hetra_flow_claim_residual(const hetra_flow *flow) {
 
 static hetra_status borrow(hetra_flow *flow) {
   hetra_channel *channel = flow->channel;
+  const hetra_rows *input = &flow->job->input;
+  int64_t bytes = input->count * input->length * input->element_size;
   for (int32_t rank = 0; rank < channel->size; rank++) {
     int64_t loan =
         rank == channel->rank ? flow->job->loan : hetra_channel_flag(channel, rank)->note;
     flow->lent[rank] = NULL;
     if (loan == HETRA_NOT_A_BUFFER) continue;
-    char *annex;
-    hetra_status status = hetra_buffer_annex(flow->job->call.group, rank, &annex);
+    hetra_status status =
+        hetra_buffer_address(flow->job->call.group, rank, loan, bytes, &flow->lent[rank]);
     if (status != HETRA_OK) return hetra_channel_fail(channel, status);
-    flow->lent[rank] = annex + loan;
     flow->lenders++;
   }
   return HETRA_OK;

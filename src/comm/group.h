@@ -20,8 +20,8 @@ struct hetra_group {
   hetra_teams teams;
   hetra_fabric_slot fabric;
   hetra_channel channel;
-  _Atomic(char *)
-      annexes[HETRA_MAX_GROUP_SIZE];  // of the ranks' segments, once buffers.c needs them
+  // Those of the ranks' segments, once buffers.c needs them.
+  _Atomic(struct hetra_annex *) annexes[HETRA_MAX_GROUP_SIZE];
 };
 
 // Collective. Another group of the same ranks and options, which fails when `group` does. The

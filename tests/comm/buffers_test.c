@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
+#include "comm/buffers.h"
 #include "support/allocations.h"
 #include "support/ranks.h"
 #include "support/streams.h"
@@ -115,8 +116,7 @@ static void read_in_place(member *self) {
   meet(self);  // a wait that sees a peer leave makes a message, and a thread's first allocates
   assert_all(floats_of(input), COUNT, (float)self->size);
   // Two ranks stage their inputs wherever those lie.
-  assert_int_equal((mapped_memfd_bytes() - mapped) / limit_of(self->workspace),
-                   self->rank > 0 && self->size > 2);
+  assert_int_equal(mapped_memfd_bytes() > mapped, self->rank > 0 && self->size > 2);
   hetra_tensor_release(input);
 }
 
@@ -154,15 +154,15 @@ static void fill_the_limit(member *self) {
   assert_fails(try_floats(self->workspace, 1, &refused), HETRA_ERROR_OUT_OF_MEMORY, "4 bytes",
                limit);
   hetra_tensor_release(new_floats(self->workspace, 0));
-  float *gap = floats_of(parts[1]);
+  int64_t gap = hetra_buffer_offset(self->group, floats_of(parts[1]));
   hetra_tensor_release(parts[2]);
   hetra_tensor_release(parts[1]);
   assert_fails(try_floats(self->workspace, 2 * quarter + 1, &refused), HETRA_ERROR_OUT_OF_MEMORY,
                "no room");
   parts[1] = new_floats(self->workspace, 1);
   parts[2] = new_floats(self->workspace, quarter);
-  assert_true(floats_of(parts[1]) == gap && floats_of(parts[2]) > gap &&
-              floats_of(parts[2]) < gap + quarter);
+  assert_int_equal(hetra_buffer_offset(self->group, floats_of(parts[1])), gap);
+  assert_int_equal(hetra_buffer_offset(self->group, floats_of(parts[2])), gap + MIB / 16);
   FOR_EACH (part, parts) hetra_tensor_release(*part);
   assert_fails(try_floats(self->workspace, INT64_MAX / 4, &refused), HETRA_ERROR_OUT_OF_MEMORY,
                limit);
@@ -172,6 +172,27 @@ static void fill_the_limit(member *self) {
 }
 
 TEST(each_rank_may_allocate_up_to_the_limit_and_reuse_the_gaps) { run_threads(2, fill_the_limit); }
+
+// What is mapped is what mlockall would commit, and what counts against ulimit -v.
+static void lend_more_and_more(member *self) {
+  int64_t before = mapped_memfd_bytes();
+  hetra_tensor *inputs[20];
+  for (int64_t i = 0; i < (int64_t)COUNT_OF(inputs); i++) {
+    inputs[i] = new_floats(self->workspace, COUNT);
+    set_all(floats_of(inputs[i]), COUNT, (float)i);
+    assert_ok(sum_into(self, inputs[i], floats_of(inputs[i]), HETRA_ALGORITHM_TWO_SHOT));
+    assert_true(mapped_memfd_bytes() - before <= 4 * self->size * (i + 1) * MIB / 4);
+  }
+  for (int64_t i = 0; i < (int64_t)COUNT_OF(inputs); i++) {
+    assert_ok(sum_into(self, inputs[i], floats_of(inputs[i]), HETRA_ALGORITHM_TWO_SHOT));
+    assert_all(floats_of(inputs[i]), COUNT, (float)(i * self->size * self->size));
+    hetra_tensor_release(inputs[i]);
+  }
+}
+
+TEST(buffers_take_address_space_in_proportion_to_their_size) {
+  run_processes(3, lend_more_and_more);
+}
 
 static void come_and_go(member *self) {
   int64_t before = status_bytes("RssShmem:");

@@ -2,7 +2,6 @@
 
 #include "base/heap.h"
 #include "comm/health.h"
-#include "comm/plots.h"
 
 #define ALIGNMENT 512
 #define SHIFT_BYTES (HETRA_MAX_DEVICE_RANKS * (int64_t)sizeof(int64_t))
@@ -176,29 +175,34 @@ void hetra_window_close(hetra_window *window) {
 
 // ---- Tensors
 
+typedef struct buffer {
+  hetra_plot plot;
+  hetra_window *window;
+} buffer;
+
 static void give_back(void *context) {
-  hetra_plot *plot = context;
-  hetra_window *window = plot->owner;
-  hetra_plot_vacate(plot);
-  hetra_heap_free(plot);
+  buffer *self = context;
+  hetra_window *window = self->window;
+  hetra_plot_vacate(&window->plots, &self->plot);
+  hetra_heap_free(self);
   hetra_reference_drop(&window->references);  // never the last
 }
 
 hetra_status hetra_window_allocate(hetra_window *window, hetra_view view, int64_t bytes,
                                    hetra_tensor **tensor) {
   if (bytes > window->room_bytes) return HETRA_OK;
-  hetra_plot *plot = HETRA_NEW(hetra_plot);
-  if (!plot) return HETRA_ERROR_OUT_OF_MEMORY;
-  *plot = (hetra_plot){.owner = window, .size = hetra_round_up(bytes, ALIGNMENT)};
+  buffer *created = HETRA_NEW(buffer);
+  if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
+  *created = (buffer){{.size = hetra_round_up(bytes, ALIGNMENT)}, window};
   int64_t used;
-  if (!hetra_plot_claim(plot, window->room_bytes, &used)) {
-    hetra_heap_free(plot);
+  if (!hetra_plot_claim(&window->plots, window->room_bytes, &created->plot, &used)) {
+    hetra_heap_free(created);
     return HETRA_OK;
   }
   hetra_reference_add(&window->references);
   view.data = window->buffers[window->rank];
-  view.offset = plot->offset;
-  hetra_status status = hetra_tensor_wrap(&view, 0, give_back, plot, tensor);
-  if (status != HETRA_OK) give_back(plot);
+  view.offset = created->plot.offset;
+  hetra_status status = hetra_tensor_wrap(&view, 0, give_back, created, tensor);
+  if (status != HETRA_OK) give_back(created);
   return status;
 }

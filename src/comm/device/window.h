@@ -6,6 +6,7 @@
 #ifndef HETRA_COMM_DEVICE_WINDOW_H
 #define HETRA_COMM_DEVICE_WINDOW_H
 
+#include "base/plots.h"
 #include "comm/device/fabric.h"
 #include "hetra/tensor.h"
 
@@ -14,6 +15,7 @@ typedef struct hetra_window {
   hetra_device device;
   int32_t rank, size;
   int64_t half_bytes, room_bytes;
+  hetra_plots plots;  // in the room
   void *buffers[HETRA_MAX_DEVICE_RANKS];
   bool imported[HETRA_MAX_DEVICE_RANKS];
 

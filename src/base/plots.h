@@ -1,0 +1,26 @@
+// Plots: the ranges that workspace buffers take of memory that peers can read. Claiming one and
+// vacating one take time logarithmic in their number, and any thread may do either.
+#ifndef HETRA_BASE_PLOTS_H
+#define HETRA_BASE_PLOTS_H
+
+#include "base/common.h"
+
+typedef struct hetra_plot {
+  int64_t offset, size;
+  // A node of a treap in address order, with its subtree's extent and widest gap between plots.
+  struct hetra_plot *left, *right;
+  int64_t begin, end, widest_gap;
+} hetra_plot;
+
+// The plots of one stretch of memory. All zeros to begin with.
+typedef struct hetra_plots {
+  hetra_plot *root;
+  int64_t used;
+} hetra_plots;
+
+// Gives a plot that has its size the first gap that is large enough in `capacity` bytes, if there
+// is one. `used` gets how many of them other plots have.
+bool hetra_plot_claim(hetra_plots *plots, int64_t capacity, hetra_plot *plot, int64_t *used);
+void hetra_plot_vacate(hetra_plots *plots, hetra_plot *plot);
+
+#endif

@@ -1,0 +1,60 @@
+// The sub-allocator of workspace buffers.
+#include "base/plots.h"
+
+#include "support/random.h"
+#include "support/test.h"
+
+#define CAPACITY 1000
+
+// Where the first run of `size` free bytes begins, or -1.
+static int64_t first_fit(const bool *taken, int64_t size) {
+  for (int64_t byte = 0, run = 0; byte < CAPACITY; byte++) {
+    run = taken[byte] ? 0 : run + 1;
+    if (run == size) return byte + 1 - size;
+  }
+  return -1;
+}
+
+TEST(a_plot_gets_the_first_gap_that_is_large_enough) {
+  generator random = seeded(0);
+  hetra_plots plots = {0};
+  hetra_plot all[128] = {0};
+  bool taken[CAPACITY] = {0};
+  for (int64_t round = 0, held = 0, used; round < 5000; round++) {
+    hetra_plot *plot = &all[random_between(&random, 0, COUNT_OF(all) - 1)];
+    if (plot->size) {
+      hetra_plot_vacate(&plots, plot);
+      memset(&taken[plot->offset], false, (size_t)plot->size);
+      held -= plot->size;
+      plot->size = 0;
+      continue;
+    }
+    plot->size = random_between(&random, 1, 30);
+    bool fits = hetra_plot_claim(&plots, CAPACITY, plot, &used);
+    assert_int_equal(fits ? plot->offset : -1, first_fit(taken, plot->size));
+    assert_int_equal(used, held);
+    if (fits) memset(&taken[plot->offset], true, (size_t)plot->size);
+    if (!fits) plot->size = 0;
+    held += plot->size;
+  }
+}
+
+TEST(no_plot_of_many_is_more_than_a_few_steps_away) {
+  enum { LOG_COUNT = 13, COUNT = 1 << LOG_COUNT };
+  static hetra_plot all[COUNT];
+  static const int64_t sizes[] = {1, 256, 3 << 16, 1 << 20};
+  FOR_EACH (size, sizes) {
+    hetra_plots plots = {0};
+    FOR_EACH (plot, all) {
+      plot->size = *size;
+      assert_true(hetra_plot_claim(&plots, INT64_MAX, plot, &(int64_t){0}));
+    }
+    FOR_EACH (plot, all) {
+      int steps = 0;
+      for (const hetra_plot *at = plots.root; at != plot; steps++) {
+        at = plot->offset < at->offset ? at->left : at->right;
+      }
+      assert_that(steps < 4 * LOG_COUNT, "it takes %d steps", steps);
+    }
+  }
+}
