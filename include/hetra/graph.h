@@ -127,10 +127,11 @@ HETRA_CALL hetra_status hetra_graph_to_dot(const hetra_graph *graph, char **text
 
 // ---- Running
 
-// Starts a run after the work queued so far on `stream`, and gives a future with no value; `future`
-// may be NULL. Wait for it before touching the outputs or changing the inputs. It allocates nothing
-// once warm. It blocks while max_in_flight runs are unfinished, and for the whole run if the graph
-// runs inline on the inline stream. A second thread's call meanwhile gets HETRA_ERROR_BUSY.
+// Starts a run after the work queued so far on `stream`, and gives a future with no value. Wait for
+// it before touching the outputs or changing the inputs. If `future` is NULL, `stream` waits for
+// the run and gets its failure, as by hetra_future_wait. It allocates nothing once warm. It blocks
+// while max_in_flight runs are unfinished, and for the whole run if the graph runs inline on the
+// inline stream. A second thread's call meanwhile gets HETRA_ERROR_BUSY.
 //
 // A node that fails skips those that depend on it, and fails the future with its name. A graph with
 // transfers then aborts its group, so that no peer is left waiting; one without stays usable.

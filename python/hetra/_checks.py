@@ -14,3 +14,8 @@ def to_integer(value: object, name: str) -> int:
     if not hasattr(value, "__index__"):
         raise wrong_type(name, "an integer", value)
     return int(value.__index__())
+
+
+def is_normal_exit(error: BaseException | None) -> bool:
+    """Whether a `with` block that ends with this exception, if any, has done what it meant to."""
+    return error is None or isinstance(error, SystemExit | GeneratorExit)

@@ -39,7 +39,8 @@ static hetra_status list_arguments(hetra_graph *graph) {
   next += graph->input_count = list_role(dag, HETRA_VALUE_INPUT, next);
   next += graph->output_count = list_role(dag, HETRA_VALUE_OUTPUT, next);
   graph->constant_count = list_role(dag, HETRA_VALUE_CONSTANT, next);
-  return HETRA_OK;
+  graph->spans = HETRA_NEW_ARRAY(hetra_span, next + graph->constant_count - graph->arguments);
+  return graph->spans ? HETRA_OK : HETRA_ERROR_OUT_OF_MEMORY;
 }
 
 static hetra_status create_streams(hetra_graph *graph) {
@@ -204,6 +205,7 @@ void hetra_graph_release(hetra_graph *graph) {
   for (int lane = 0; lane < HETRA_LANES; lane++) hetra_stream_release(graph->device_streams[lane]);
   hetra_workspace_release(graph->workspace);
   hetra_group_release(graph->group);
+  hetra_heap_free(graph->spans);
   hetra_heap_free(graph->arguments);
   hetra_dag_free(&graph->dag);
   hetra_heap_free(graph);

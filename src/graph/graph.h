@@ -26,6 +26,14 @@ typedef struct hetra_frame {
   atomic_bool cancelled;             // by a failure outside any node: all the rest are skipped
 } hetra_frame;
 
+// The addresses that an argument or a constant reaches.
+typedef struct hetra_span {
+  uint64_t begin, end;
+  const hetra_dag_value *value;
+  const hetra_view *view;
+  int32_t next_output;  // among the spans in order of address
+} hetra_span;
+
 struct hetra_graph {
   hetra_references references;  // the user's, and one for each run in flight
   uint32_t generation;
@@ -40,13 +48,31 @@ struct hetra_graph {
   hetra_stream *lanes[HETRA_LANES];           // NULL if it runs inline, or has no such lane
   hetra_stream *device_streams[HETRA_LANES];  // on which each lane's nodes queue their work
 
-  atomic_bool submitting;  // guards the next two
+  atomic_bool submitting;  // guards the next three
+  hetra_span *spans;       // room for one for each of `arguments`
   int64_t runs;
   int32_t latest;  // frame
   int32_t frame_count;
   hetra_frame *frames;
   hetra_future_table *futures;
 };
+
+typedef struct hetra_run_arguments {
+  const hetra_view *inputs, *outputs;
+} hetra_run_arguments;
+
+// The view of graph->arguments[index] in this run.
+static inline const hetra_view *hetra_run_argument(const hetra_graph *graph,
+                                                   hetra_run_arguments given, int32_t index) {
+  int32_t output = index - graph->input_count;
+  if (output < 0) return &given.inputs[index];
+  if (output < graph->output_count) return &given.outputs[output];
+  return &graph->dag.values[graph->arguments[index]].view;
+}
+
+// Only the thread that is submitting may call it.
+HETRA_MUST_CHECK hetra_status hetra_run_check_arguments(hetra_graph *graph,
+                                                        hetra_run_arguments given);
 
 // Runs a node to its end.
 HETRA_MUST_CHECK hetra_status hetra_node_run(const hetra_frame *frame, const hetra_dag_node *node);

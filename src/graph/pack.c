@@ -3,19 +3,51 @@
 #include "base/heap.h"
 #include "graph/dag.h"
 
+// How many spare buffers a value chooses among, which keeps packing linear.
+#define CANDIDATES 64
+
 typedef struct lifetime {
   int32_t last_use[HETRA_LANES];  // a place, or -1
-  int32_t buffer;
+  int32_t uses_left;
+  struct buffer *buffer;
 } lifetime;
 
 typedef struct buffer {
   int64_t bytes, offset;
   const lifetime *tenant;
+  struct buffer *next;  // among the spares
 } buffer;
+
+// A queue of the buffers whose tenants have no use later in the sequence.
+typedef struct spares {
+  buffer *first, *last;
+  int32_t count;
+} spares;
+
+static void push(spares *queue, buffer *spare) {
+  *(queue->count++ ? &queue->last->next : &queue->first) = spare;
+  queue->last = spare;
+}
+
+static buffer *pop(spares *queue) {
+  buffer *first = queue->first;
+  queue->first = first->next;
+  queue->count--;
+  return first;
+}
 
 static void note_uses(const hetra_dag_node *node, const hetra_value *values, lifetime *lives) {
   for (int i = 0; i < HETRA_MAX_NODE_VALUES; i++) {
-    if (values[i]) lives[values[i] - 1].last_use[node->lane] = node->place;
+    if (!values[i]) continue;
+    lives[values[i] - 1].last_use[node->lane] = node->place;
+    lives[values[i] - 1].uses_left++;
+  }
+}
+
+static void pass_uses(const hetra_value *values, lifetime *lives, spares *queue) {
+  for (int i = 0; i < HETRA_MAX_NODE_VALUES; i++) {
+    lifetime *life = values[i] ? &lives[values[i] - 1] : NULL;
+    if (life && --life->uses_left == 0 && life->buffer) push(queue, life->buffer);
   }
 }
 
@@ -24,14 +56,19 @@ static bool is_vacant(const buffer *candidate, const hetra_dag_node *writer) {
   return last_use[writer->lane] < writer->place && last_use[1 - writer->lane] <= writer->knows;
 }
 
-// The smallest vacant buffer that is large enough, or else the largest, to be grown; or `count`.
-static int32_t choose(const buffer *buffers, int32_t count, const hetra_dag_node *writer,
-                      int64_t bytes) {
-  int32_t best = count;
-  for (int32_t i = 0; i < count; i++) {
-    if (!is_vacant(&buffers[i], writer)) continue;
-    int64_t size = buffers[i].bytes, held = buffers[best].bytes;
-    if (best == count || (held < bytes ? size > held : size >= bytes && size < held)) best = i;
+// Takes the smallest vacant buffer that is large enough, or else the largest, to be grown; or NULL.
+// Those that are passed over go to the back of the queue.
+static buffer *choose(spares *queue, const hetra_dag_node *writer, int64_t bytes) {
+  buffer *best = NULL;
+  for (int64_t left = hetra_min(queue->count, CANDIDATES); left > 0; left--) {
+    buffer *next = pop(queue);
+    bool better =
+        is_vacant(next, writer) &&
+        (!best || (best->bytes < bytes ? next->bytes > best->bytes
+                                       : next->bytes >= bytes && next->bytes < best->bytes));
+    buffer *rejected = better ? best : next;
+    if (better) best = next;
+    if (rejected) push(queue, rejected);
   }
   return best;
 }
@@ -44,16 +81,20 @@ static hetra_status pack(hetra_dag *dag, lifetime *lives, buffer *buffers) {
     note_uses(node, node->spec.outputs, lives);
   }
   int32_t count = 0;
-  for (int64_t i = 0; i < dag->node_count * HETRA_MAX_NODE_VALUES; i++) {
-    const hetra_dag_node *node = &dag->nodes[dag->sequence[i / HETRA_MAX_NODE_VALUES]];
-    int32_t index = node->spec.outputs[i % HETRA_MAX_NODE_VALUES] - 1;
-    if (index < 0 || dag->values[index].role != HETRA_VALUE_INTERMEDIATE) continue;
-    const hetra_dag_value *value = &dag->values[index];
-    lifetime *life = &lives[index];
-    life->buffer = choose(buffers, count, node, value->bytes);
-    count += life->buffer == count;
-    buffers[life->buffer].bytes = hetra_max(buffers[life->buffer].bytes, value->bytes);
-    buffers[life->buffer].tenant = life;
+  spares queue = {0};
+  for (int64_t i = 0; i < dag->node_count; i++) {
+    const hetra_dag_node *node = &dag->nodes[dag->sequence[i]];
+    for (int k = 0; k < HETRA_MAX_NODE_VALUES; k++) {
+      const hetra_dag_value *value = hetra_dag_value_of(dag, node->spec.outputs[k]);
+      if (!value || value->role != HETRA_VALUE_INTERMEDIATE) continue;
+      lifetime *life = &lives[value - dag->values];
+      life->buffer = choose(&queue, node, value->bytes);
+      if (!life->buffer) life->buffer = &buffers[count++];
+      life->buffer->bytes = hetra_max(life->buffer->bytes, value->bytes);
+      life->buffer->tenant = life;
+    }
+    pass_uses(node->spec.inputs, lives, &queue);
+    pass_uses(node->spec.outputs, lives, &queue);
   }
   // Whole cache lines, since the two lanes write neighbouring buffers from different cores.
   for (int32_t i = 0; i < count; i++) {
@@ -65,8 +106,9 @@ static hetra_status pack(hetra_dag *dag, lifetime *lives, buffer *buffers) {
     }
     dag->arena_bytes -= dag->arena_bytes % HETRA_CACHE_LINE;
   }
-  for (int64_t i = 0; i < dag->value_count; i++)
-    dag->values[i].offset = buffers[lives[i].buffer].offset;
+  for (int64_t i = 0; i < dag->value_count; i++) {
+    if (lives[i].buffer) dag->values[i].offset = lives[i].buffer->offset;
+  }
   return HETRA_OK;
 }
 

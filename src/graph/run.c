@@ -6,7 +6,7 @@
 #include "graph/graph.h"
 #include "hetra/trace.h"
 #include "memory/storage.h"
-#include "tensor/operands.h"
+#include "runtime/stream.h"
 #include "tensor/tensor.h"
 
 // ---- On the lanes
@@ -155,42 +155,6 @@ static void submit(hetra_frame *frame, hetra_stream *stream) {
   }
 }
 
-typedef struct arguments {
-  const hetra_view *inputs, *outputs;
-} arguments;
-
-static const hetra_view *argument_at(const hetra_graph *graph, arguments given, int32_t index) {
-  if (index < graph->input_count) return &given.inputs[index];
-  if (index < graph->input_count + graph->output_count)
-    return &given.outputs[index - graph->input_count];
-  return &graph->dag.values[graph->arguments[index]].view;
-}
-
-static hetra_status check_argument(const hetra_graph *graph, arguments given, int32_t index) {
-  const hetra_dag_value *value = &graph->dag.values[graph->arguments[index]];
-  const hetra_view *view = argument_at(graph, given, index);
-  bool written = index >= graph->input_count;
-  hetra_operands pair;
-  pair.count = 0;
-  HETRA_TRY(hetra_operands_add(&pair, value->name, view, written ? HETRA_WRITE : HETRA_READ_ONLY));
-  if (view->dtype != value->view.dtype || !hetra_view_same_shape(view, &value->view) ||
-      !hetra_device_equal(view->device, graph->dag.device)) {
-    return HETRA_INVALID("%s is %s on %s, but the graph was built for %s on %s", value->name,
-                         hetra_view_describe(view).text, hetra_device_label(view->device).text,
-                         hetra_view_describe(&value->view).text,
-                         hetra_device_label(graph->dag.device).text);
-  }
-  // Nodes run in an order of the graph's choosing, so an output may share nothing at all.
-  int32_t supplied = graph->input_count + graph->output_count;
-  for (int32_t i = 0; written && i < supplied + graph->constant_count; i++) {
-    if (i >= index && i < supplied) continue;  // a later output looks back at this one
-    pair.count = 1;
-    HETRA_TRY(hetra_operands_add(&pair, graph->dag.values[graph->arguments[i]].name,
-                                 argument_at(graph, given, i), HETRA_READ_ONLY));
-  }
-  return HETRA_OK;
-}
-
 // The latest frame if it is free, for its memory is the warmest; otherwise the next, once it is.
 static hetra_frame *take_frame(hetra_graph *graph) {
   hetra_future *latest = graph->frames[graph->latest].future;
@@ -205,7 +169,7 @@ static hetra_frame *take_frame(hetra_graph *graph) {
   return frame;
 }
 
-static hetra_status start(hetra_graph *graph, arguments given, hetra_stream *stream,
+static hetra_status start(hetra_graph *graph, hetra_run_arguments given, hetra_stream *stream,
                           hetra_future *future) {
   HETRA_TRY(hetra_future_table_add(graph->futures, graph->runs, future));
   hetra_future_table_remove(graph->futures, graph->runs++ - graph->frame_count);
@@ -217,7 +181,7 @@ static hetra_status start(hetra_graph *graph, arguments given, hetra_stream *str
   atomic_store_explicit(&frame->failure, NULL, memory_order_relaxed);
   atomic_store_explicit(&frame->cancelled, false, memory_order_relaxed);
   for (int32_t i = 0; i < graph->input_count + graph->output_count; i++) {
-    const hetra_view *view = argument_at(graph, given, i);
+    const hetra_view *view = hetra_run_argument(graph, given, i);
     frame->views[graph->arguments[i]] = *view;
     if (!view->storage) continue;
     hetra_storage_retain(view->storage);
@@ -233,8 +197,8 @@ static hetra_status start(hetra_graph *graph, arguments given, hetra_stream *str
   return HETRA_OK;
 }
 
-static hetra_status check_run(const hetra_graph *graph, arguments given, int32_t input_count,
-                              int32_t output_count) {
+static hetra_status check_run(const hetra_graph *graph, hetra_run_arguments given,
+                              int32_t input_count, int32_t output_count) {
   if (graph->generation != hetra_fork_generation()) {
     return HETRA_FAIL(HETRA_ERROR_INVALID_STATE,
                       "the graph was inherited through fork; compile another in this process");
@@ -246,8 +210,6 @@ static hetra_status check_run(const hetra_graph *graph, arguments given, int32_t
   if ((input_count && !given.inputs) || (output_count && !given.outputs)) {
     return HETRA_INVALID("hetra_graph_run: inputs or outputs is NULL");
   }
-  for (int32_t i = 0; i < input_count + output_count; i++)
-    HETRA_TRY(check_argument(graph, given, i));
   return graph->group ? hetra_channel_check_open(&graph->dag.group->channel) : HETRA_OK;
 }
 
@@ -255,7 +217,7 @@ hetra_status hetra_graph_run(hetra_graph *graph, int32_t input_count, const hetr
                              int32_t output_count, const hetra_view *outputs, hetra_stream *stream,
                              hetra_future **future) {
   HETRA_REQUIRE(graph);
-  arguments given = {inputs, outputs};
+  hetra_run_arguments given = {inputs, outputs};
   HETRA_TRY(check_run(graph, given, input_count, output_count));
   HETRA_TRY(hetra_stream_resolve_on(graph->dag.device, &stream));
   HETRA_TRY(hetra_stream_refuse_capture(stream, "a run of one of Hetra's graphs"));
@@ -264,13 +226,16 @@ hetra_status hetra_graph_run(hetra_graph *graph, int32_t input_count, const hetr
     return HETRA_FAIL(HETRA_ERROR_BUSY, "another call is submitting a run of this graph");
   }
   hetra_future *promise = NULL;
-  hetra_status status = hetra_promise_create(&promise);
+  hetra_status status = hetra_run_check_arguments(graph, given);
+  if (status == HETRA_OK) status = hetra_promise_create(&promise);
   if (status == HETRA_OK) status = start(graph, given, stream, promise);
   atomic_store_explicit(&graph->submitting, false, memory_order_release);
   if (status == HETRA_OK && future) {
     *future = promise;
-  } else {
-    hetra_future_release(promise);
+    return HETRA_OK;
   }
+  // Without a future, only the stream can tell the caller of a failure.
+  if (status == HETRA_OK) status = hetra_future_wait(promise, stream, NULL);
+  hetra_future_release(promise);
   return status;
 }

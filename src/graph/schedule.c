@@ -65,15 +65,17 @@ static void interleave(hetra_dag *dag, const entry *entries, int32_t transfer_co
   int32_t computations = (int32_t)dag->node_count - transfer_count;
   const entry *transfers = entries + computations;
   int32_t emitted = 0, possible = 0, length = 0;
+  int32_t met = 0;  // how many of the edges into the transfer `possible` are known to be satisfied
   for (int32_t done = 0;; done++) {
     int32_t due = done < computations ? entries[done].after + 1 : transfer_count;
     for (; possible < transfer_count; possible++) {
       const hetra_dag_node *node = &dag->nodes[transfers[possible].node];
-      bool ready = true;
-      HETRA_FOR_PREDECESSORS (other, dag, node) {
-        ready &= dag->nodes[other].place < done || dag->nodes[other].place >= computations;
+      for (; met < node->edge_count; met++) {
+        int32_t place = dag->nodes[dag->edges[node->first_edge + met].from].place;
+        if (place >= done && place < computations) break;
       }
-      if (!ready) break;
+      if (met < node->edge_count) break;
+      met = 0;
       if (node->spec.kind != HETRA_NODE_RECEIVE) due = (int32_t)hetra_max(due, possible + 1);
     }
     while (emitted < due) dag->sequence[length++] = transfers[emitted++].node;

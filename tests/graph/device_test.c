@@ -105,7 +105,10 @@ TEST(a_failed_graph_leaves_no_event_or_buffer_on_its_device) {
   hetra_graph *graph = compile(b);
   assert_true(mock.live_events > 0 && mock.live_buffers > 0);
   trial run;
-  for (int i = 0; i < 9; i++) assert_ok(hetra_graph_run(graph, 0, NULL, 0, NULL, NULL, NULL));
+  for (int i = 0; i < 9; i++) {
+    assert_ok(hetra_graph_run(graph, 0, NULL, 0, NULL, NULL, &run.future));
+    hetra_future_release(run.future);
+  }
   assert_ok(hetra_graph_run(graph, 0, NULL, 0, NULL, NULL, &run.future));
   hetra_graph_release(graph);
   assert_fails(finish(&run), HETRA_ERROR_SYSTEM, "\"faulty\"");

@@ -1,6 +1,7 @@
 // Runs in flight, their arguments and their futures.
 #include "sketch.h"
 #include "support/allocations.h"
+#include "support/random.h"
 #include "support/tensors.h"
 
 // Runs the body on two ranks, once inline and once with overlap.
@@ -201,7 +202,9 @@ TEST(the_graphs_table_keeps_the_latest_futures_by_run_number) {
              output = hetra_view_1d(y, HETRA_F32, WIDTH);
   for (int i = 0; i < 5; i++) {
     step.fails = i == 3;
-    assert_ok(hetra_graph_run(graph, 1, &input, 1, &output, NULL, NULL));
+    hetra_future *future;
+    assert_ok(hetra_graph_run(graph, 1, &input, 1, &output, NULL, &future));
+    hetra_future_release(future);
   }
   assert_int_equal(hetra_future_table_count(table), 3);
   assert_fails(hetra_future_table_wait(table, 1, NULL, NULL), HETRA_ERROR_NOT_FOUND, "future 1");
@@ -212,6 +215,54 @@ TEST(the_graphs_table_keeps_the_latest_futures_by_run_number) {
   assert_ok(hetra_future_table_take(table, 4, &last.future));
   hetra_graph_release(graph);
   assert_ok(finish(&last));
+}
+
+static void run_without_a_future(member *self) {
+  hetra_stream *streams[] = {NULL, new_stream()};
+  probe work = {0};
+  float x[WIDTH] = {0}, y[WIDTH];
+  hetra_view input = hetra_view_1d(x, HETRA_F32, WIDTH),
+             output = hetra_view_1d(y, HETRA_F32, WIDTH);
+  int mode = *(int *)self->context;
+  hetra_stream *stream = streams[mode & 1];
+  hetra_graph *graph = compile(sketch_ring(mode & 2 ? self->group : NULL, &work));
+  assert_int_equal(info_of(graph).streams, mode & 2);
+  assert_ok(hetra_graph_run(graph, 1, &input, 1, &output, stream, NULL));
+  if (stream) assert_ok(hetra_stream_synchronize(stream));
+  assert_row(y, 2);
+  work.fails = true;
+  hetra_status status = hetra_graph_run(graph, 1, &input, 1, &output, stream, NULL);
+  if (status == HETRA_OK && stream) status = hetra_stream_synchronize(stream);
+  assert_true(status != HETRA_OK);
+  assert_contains(hetra_error_message(), "\"work\"");
+  hetra_graph_release(graph);
+  hetra_stream_release(streams[1]);
+}
+
+TEST(a_run_with_no_future_is_work_of_its_stream_and_fails_as_that_does) {
+  for (int mode = 0; mode < 4; mode++) run_ranks((job){run_without_a_future, 1, .context = &mode});
+}
+
+TEST(an_output_is_refused_exactly_when_it_shares_memory_with_another_argument) {
+  enum { EACH = 4, ROOM = 36 * WIDTH };
+  sketch *b = new_sketch(NULL);
+  for (int i = 0; i < EACH; i++) NODE(b, "copy", COPY, {INPUT(b, "x")}, {OUTPUT(b, "y")});
+  hetra_graph *graph = compile(b);
+  float memory[ROOM] = {0};
+  generator random = seeded(0);
+  for (int round = 0; round < 2000; round++) {
+    hetra_view views[2 * EACH];
+    int64_t starts[2 * EACH];
+    bool shares = false;
+    for (int i = 0; i < 2 * EACH; i++) {
+      starts[i] = random_between(&random, 0, ROOM - WIDTH);
+      views[i] = hetra_view_1d(memory + starts[i], HETRA_F32, WIDTH);
+      for (int j = 0; i >= EACH && j < i; j++) shares |= llabs(starts[i] - starts[j]) < WIDTH;
+    }
+    assert_int_equal(hetra_graph_run(graph, EACH, views, EACH, views + EACH, NULL, NULL),
+                     shares ? HETRA_ERROR_INVALID_ARGUMENT : HETRA_OK);
+  }
+  hetra_graph_release(graph);
 }
 
 TEST(bad_arguments_are_refused_by_name_before_anything_runs) {

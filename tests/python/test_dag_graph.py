@@ -1,7 +1,9 @@
 """Graphs, built and run from Python."""
 
 import gc
+import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -149,12 +151,68 @@ def test_a_failed_node_reaches_the_other_ranks():
     def run(group):
         graph = Graph(group)
         x = graph.input(4)
-        y = graph.call(lambda x, y: 1 / group.rank, x, out=x, name="divide")
+        y = graph.call(lambda x, y: hetra.fill(y, 1 / group.rank), x, out=x, name="divide")
         with pytest.raises(hetra.AbortedError, match=r"divide.*ZeroDivisionError") as caught:
             graph.compile(graph.all_reduce(y))(hetra.zeros(4))
         return type(caught.value.__cause__)
 
     assert on_ranks(2, run) == [ZeroDivisionError, type(None)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, y: x * 2, lambda x, y: x, lambda x, y: (x + 1, None), lambda x, y: float(x.sum())],
+)
+def test_a_function_that_returns_its_result_instead_of_writing_it_fails(function):
+    with pytest.raises(hetra.AbortedError, match="returned a value of type") as caught:
+        graph_of(function)(numbers())
+    assert isinstance(caught.value.__cause__, TypeError)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: np.negative(x, out=y),
+        lambda x, y: np.negative(x[::-1], out=y[::-1]),
+        lambda x, y: [None, np.negative(x, out=y), 3],
+        lambda x, y: (np.copyto(y, -x), None),
+    ],
+)
+def test_a_function_may_return_the_output_that_it_wrote(function):
+    assert np.array_equal(graph_of(function)(numbers()), -numbers())
+
+
+def test_the_failure_of_a_dropped_run_is_raised_once_by_the_next_run_or_the_end_of_with():
+    compiled = graph_of(lambda x, y: y.fill(1 / int(x[0, 0])))
+    compiled.run(numbers(0))
+    with pytest.raises(hetra.AbortedError, match="ZeroDivisionError") as caught:
+        compiled(numbers(1))
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+    with pytest.raises(hetra.AbortedError):
+        compiled(numbers(0))
+    assert compiled(numbers(1))[0, 0] == np.float32(0.1)
+    stream = hetra.Stream()
+    stream.launch(time.sleep, 0.02)
+    with pytest.raises(hetra.AbortedError, match="ZeroDivisionError"), compiled:
+        compiled.run(numbers(0), stream=stream)
+
+
+def test_the_failure_of_a_dropped_graphs_dropped_run_is_printed(monkeypatch):
+    printed = []
+    monkeypatch.setattr(sys, "unraisablehook", printed.append)
+    graph = Graph()
+    graph.call(lambda: 1 / 0)
+    graph.compile().run()
+    gc.collect()
+    assert ["ZeroDivisionError" in str(each.exc_value) for each in printed] == [True]
+
+
+def test_leaving_with_finishes_the_runs_in_flight():
+    stream, y = hetra.Stream(), np.zeros((2, 4), np.float32)
+    with graph_of(np.negative) as compiled:
+        stream.launch(time.sleep, 0.02)
+        compiled.run(numbers(), out=y, stream=stream)
+    assert np.array_equal(y, -numbers())
 
 
 def test_a_keyboard_interrupt_in_an_inline_run_is_not_wrapped():

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from hetra import _core
-from hetra._checks import require_callable
+from hetra._checks import is_normal_exit, require_callable
 from hetra._core import Device, Future, Stream, Tensor
 from hetra._errors import AbortedError, Error
 from hetra.dag._futures import DAGOperationFuture
@@ -19,21 +19,53 @@ if TYPE_CHECKING:
 _REASON_LENGTH = 200
 
 
+def _check_returned(returned: object, given: Sequence[object], outputs: Sequence[Tensor]) -> None:
+    """A function may return its outputs, as those with `out=` do. Anything else would be lost."""
+    items = returned if isinstance(returned, list | tuple) else [returned]
+    results = [item for item in items if item is not None]
+    if not results or any(item is output for item in results for output in given):
+        return
+    if not any(_lies_in(item, output) for item in results for output in outputs):
+        raise TypeError(
+            f"it returned a value of type {type(results[0]).__name__}, which would be lost; "
+            "write the result to the output argument, and return None"
+        )
+
+
+def _lies_in(item: object, output: Tensor) -> bool:
+    try:
+        offset = _core.from_dlpack(item).data_ptr() - output.data_ptr()
+    except (TypeError, ValueError):
+        return False
+    dimensions = zip(output.shape, output.stride(), strict=True)
+    width = output.nbytes // max(output.numel(), 1)
+    reaches = [(size - 1) * stride * width for size, stride in dimensions]
+    return sum(r for r in reaches if r < 0) <= offset <= sum(r for r in reaches if r > 0)
+
+
 class Failures:
-    """The last exceptions of a graph's functions. The library carries only their words."""
+    """What has gone wrong in a graph's runs.
+
+    It keeps the last exceptions of the functions, of which the library carries only the words, and
+    the futures of runs that were dropped before anyone had waited for them.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._recent: deque[tuple[str, Exception]] = deque(maxlen=capacity)
+        self.dropped: deque[Future[Any]] = deque()
 
     def guard(
-        self, fn: Callable[..., object], convert: Callable[[Tensor], Any] | None
+        self, fn: Callable[..., object], inputs: int, convert: Callable[[Tensor], Any] | None
     ) -> Callable[[Stream, list[Tensor]], str | None]:
         """The function as the extension calls it."""
 
         def run(stream: Stream, tensors: list[Tensor]) -> str | None:
             try:
                 with stream:
-                    fn(*(map(convert, tensors) if convert else tensors))
+                    arguments = list(map(convert, tensors)) if convert else tensors
+                    returned = fn(*arguments)
+                    if returned is not None and len(tensors) > inputs:
+                        _check_returned(returned, arguments[inputs:], tensors[inputs:])
             except Exception as error:
                 reason = f"its function raised {error!a}"[:_REASON_LENGTH]
                 self._recent.appendleft((reason, error))
@@ -47,11 +79,28 @@ class Failures:
         causes = (cause for reason, cause in list(self._recent) if reason in message)
         error.__cause__ = next(causes, error.__cause__)
 
+    def raise_dropped(self) -> None:
+        """Raises the first failure of a dropped run that has finished."""
+        with suppress(IndexError):  # another thread may be here too
+            while self.dropped and self.dropped[0].done():
+                try:
+                    self.dropped.popleft().result()
+                except (Error, ValueError) as error:
+                    if isinstance(error, AbortedError):
+                        self.explain(error)
+                    error.add_note("It is the failure of an earlier run that nothing waited for.")
+                    raise
+
+    def __del__(self) -> None:
+        for future in self.dropped:  # a callback's exception is printed
+            future.add_done_callback(Future.result)
+
 
 class Run(DAGOperationFuture[Any]):
     """A run of a graph. Its value is the graph's output, or a tuple unless there is just one.
 
-    If a node's function raised, this raises AbortedError with that exception as its cause.
+    If a node's function raised, this raises AbortedError with that exception as its cause. The
+    failure of a run that is dropped unasked is raised by the graph's next run, or as `with` ends.
     """
 
     __module__ = "hetra.dag"
@@ -59,6 +108,7 @@ class Run(DAGOperationFuture[Any]):
     def __init__(self, future: Future[Any], failures: Failures) -> None:
         self._future = future
         self._failures = failures
+        self._claimed = False  # whether its outcome has reached the caller or a stream
 
     def wait(self, stream: Stream | None = None) -> Any:
         """Makes the stream, or the current one, wait, and returns the value.
@@ -82,14 +132,25 @@ class Run(DAGOperationFuture[Any]):
 
     def _explained(self, wait: Callable[[Any], Any], argument: object) -> Any:
         try:
-            return wait(argument)
-        except AbortedError as error:
-            self._failures.explain(error)
+            value = wait(argument)
+        except (Error, ValueError) as error:
+            self._claimed |= self.done()
+            if isinstance(error, AbortedError):
+                self._failures.explain(error)
             raise
+        self._claimed = True
+        return value
+
+    def __del__(self) -> None:
+        if not self._claimed:
+            self._failures.dropped.append(self._future)
 
 
 class CompiledGraph(_core.Graph):
-    """What Graph.compile gives. Calling it runs it and waits; `with` tears it down."""
+    """What Graph.compile gives. Calling it runs it and waits.
+
+    Leaving `with` normally waits for the runs in flight. Either way it tears the graph down.
+    """
 
     __module__ = "hetra.dag"
 
@@ -111,7 +172,7 @@ class CompiledGraph(_core.Graph):
         outputs = self._complete(out, inputs[0] if inputs else None)
         names = self._inputs + [value.name for value in self._outputs]
         tensors = tuple(zip(names, inputs + outputs, strict=True))
-        self._wait_for_room()
+        self._wait_until_in_flight((self._latest.maxlen or 1) - 1)
         value = outputs[0] if len(outputs) == 1 else outputs
         future = self._start(tensors, len(inputs), value, stream)
         self._latest.append(future)
@@ -125,14 +186,15 @@ class CompiledGraph(_core.Graph):
         self._close()
         self._latest.clear()
 
-    def _wait_for_room(self) -> None:
-        """Ctrl-C could not interrupt the library's own wait for it."""
+    def _wait_until_in_flight(self, most: int) -> None:
+        """Ctrl-C could not interrupt the library's own wait for room."""
         running = self._latest
         with suppress(IndexError):  # another thread may be here too
-            while running and (running[0].done() or len(running) == running.maxlen):
+            while running and (running[0].done() or len(running) > most):
                 with suppress(Error, ValueError):  # that run's own to report
                     running[0].result()
                 running.popleft()
+        self._failures.raise_dropped()
 
     def _complete(self, out: Any, like: Any) -> tuple[Any, ...]:
         given: Sequence[Any] = out if isinstance(out, list | tuple) else [out]
@@ -148,8 +210,12 @@ class CompiledGraph(_core.Graph):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.teardown()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if is_normal_exit(error):
+                self._wait_until_in_flight(0)
+        finally:
+            self.teardown()
 
     def __reduce__(self) -> str:
         raise TypeError("a compiled graph cannot be copied or pickled")

@@ -141,7 +141,7 @@ class Graph:
         out: Spec | Sequence[Spec] = (),
         name: str | None = None,
     ) -> Any:
-        """Calls fn(*inputs, *outputs), which is to write the outputs.
+        """Calls fn(*inputs, *outputs), which is to write the outputs and return None or them.
 
         `out` is a Spec, or a Value to be like, or a sequence of those. The function runs on any
         thread, with the node's stream current, and never beside another of the graph's.
@@ -244,7 +244,9 @@ class Graph:
                 [numbers[value] for value in step.inputs],
                 [numbers[value] for value in step.outputs],
                 *(step.peer, step.tag, step.eps, step.weight_bias),
-                None if step.fn is None else failures.guard(step.fn, self._convert),
+                None
+                if step.fn is None
+                else failures.guard(step.fn, len(step.inputs), self._convert),
             )
             for node, step in self._steps.items()
         ]
