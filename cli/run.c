@@ -20,7 +20,8 @@ static const char help[] =
     "      --no-labels         let ranks write straight to stdout and stderr\n"
     "      --master-port PORT  the default is MASTER_PORT, or else a free port\n"
     "      --grace SECONDS     how long ranks get before SIGTERM, and then before SIGKILL, once\n"
-    "                          one has failed or the job was told to stop (default 2)\n"
+    "                          one has failed or the job was told to stop (by default 2 to\n"
+    "                          report a failure, and 30 to save after a signal)\n"
     "  -h, --help              show this text\n";
 
 // The launcher replaces the timeline's file and keeps it open, so that the ranks add to it even if
@@ -48,7 +49,10 @@ int run_command(int argc, char **argv) {
       {"help", no_argument, NULL, 'h'},
       {0},
   };
-  launch_options job = {.bind = true, .label = true, .grace_seconds = DEFAULT_GRACE_SECONDS};
+  launch_options job = {.bind = true,
+                        .label = true,
+                        .grace_seconds = DEFAULT_GRACE_SECONDS,
+                        .save_seconds = DEFAULT_SAVE_SECONDS};
   for (int option; (option = next_option(argc, argv, options)) != -1;) {
     switch (option) {
       case 'n': job.ranks = (int)parse_integer("-n", optarg, 1, HETRA_MAX_HOST_RANKS); break;
@@ -58,7 +62,7 @@ int run_command(int argc, char **argv) {
       case MASTER_PORT:
         job.master_port = (int)parse_integer("--master-port", optarg, 1, UINT16_MAX);
         break;
-      case GRACE: job.grace_seconds = parse_seconds("--grace", optarg); break;
+      case GRACE: job.grace_seconds = job.save_seconds = parse_seconds("--grace", optarg); break;
       default: fputs(help, stdout); return EXIT_SUCCESS;
     }
   }

@@ -245,6 +245,7 @@ static int start_ranks(const request *asked, char **argv) {
       .ranks = asked->ranks ? asked->ranks : DEFAULT_RANKS,
       .bind = true,
       .grace_seconds = DEFAULT_GRACE_SECONDS,
+      .save_seconds = DEFAULT_GRACE_SECONDS,
   };
   check_world(asked, job.ranks);
   static char program[PATH_MAX];

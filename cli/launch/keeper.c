@@ -21,7 +21,7 @@
 
 enum { CANNOT_EXECUTE_STATUS = 126, NOT_FOUND_STATUS = 127 };
 
-// What finished ranks leave behind, such as a `tee`, gets this long to finish too.
+// What finished ranks leave behind, such as a `tee`, is waited for this long before that is said.
 #define LINGER_SECONDS 0.5
 
 typedef struct keeper {
@@ -35,6 +35,7 @@ typedef struct keeper {
   int culprit_signal;
   sigset_t sent;
   double deadline;  // for the next step in ending the job
+  bool lingers;     // for what successful ranks have left running
   bool terminated;  // the first step, SIGTERM, has been taken
 } keeper;
 
@@ -161,7 +162,10 @@ static void announce_culprit(keeper *self) {
 
 static void rank_ended(keeper *self, int rank, int wait_status) {
   self->ranks[rank] = 0;
-  if (--self->running == 0) begin_ending(self, fmin(LINGER_SECONDS, self->options->grace_seconds));
+  // After a signal, what is left may be the program that is saving, whose wrapper script has died.
+  if (--self->running == 0 && sigisemptyset(&self->sent)) {
+    begin_ending(self, fmin(LINGER_SECONDS, self->options->grace_seconds));
+  }
 
   int signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
   int status = signal ? SIGNAL_STATUS + signal : WEXITSTATUS(wait_status);
@@ -203,7 +207,11 @@ static void forward(keeper *self, int number) {
     if (sigismember(&self->sent, number)) return;
     sigaddset(&self->sent, number);
     if (!self->status) self->status = SIGNAL_STATUS + number;
-    begin_ending(self, self->options->grace_seconds);
+    // SIGTERM's time to save is counted in the last step.
+    const launch_options *options = self->options;
+    if (!self->terminated) {
+      begin_ending(self, number == SIGTERM ? options->grace_seconds : options->save_seconds);
+    }
   }
   signal_job(self, number);
   if (is_stop_signal(number)) signal_job(self, SIGCONT);  // a stopped rank would not hear it
@@ -211,13 +219,23 @@ static void forward(keeper *self, int number) {
 
 static void terminate(keeper *self) {
   if (self->running) {
-    note(self->channels->notes, "ending %d rank%s still running", self->running,
-         self->running == 1 ? " that is" : "s that are");
+    note(self->channels->notes, "ending %d rank%s still running; SIGKILL follows in %g s",
+         self->running, self->running == 1 ? " that is" : "s that are",
+         self->options->save_seconds);
   }
   if (!sigismember(&self->sent, SIGTERM)) signal_job(self, SIGTERM);
+  signal_job(self, SIGCONT);
   sigaddset(&self->sent, SIGTERM);
   self->terminated = true;
-  self->deadline = now_seconds() + self->options->grace_seconds;
+  self->deadline = now_seconds() + self->options->save_seconds;
+}
+
+static void linger(keeper *self) {
+  double seconds = self->options->save_seconds;
+  note(self->channels->notes, "the ranks left processes running, which get %g s to finish",
+       seconds);
+  self->lingers = true;
+  self->deadline = now_seconds() + seconds;
 }
 
 // Returns when the job is over, or whatever is left of it must be killed.
@@ -238,7 +256,7 @@ static void supervise(keeper *self, int children) {
     }
     if (now_seconds() >= self->deadline) {
       if (self->terminated) return;
-      terminate(self);
+      (self->status || self->lingers ? terminate : linger)(self);
     }
   }
 }

@@ -12,6 +12,7 @@
 #include <stdbool.h>
 
 #define DEFAULT_GRACE_SECONDS 2.0
+#define DEFAULT_SAVE_SECONDS 30.0
 
 // A shell reports death by signal n as this plus n.
 #define SIGNAL_STATUS 128
@@ -22,8 +23,9 @@ typedef struct launch_options {
   bool bind;
   bool show_binding;
   bool label;
-  int master_port;  // 0: MASTER_PORT, or else a free one
-  double grace_seconds;
+  int master_port;       // 0: MASTER_PORT, or else a free one
+  double grace_seconds;  // for ranks to report a failure before they get SIGTERM
+  double save_seconds;   // for ranks to save their work after a signal
 } launch_options;
 
 // Returns the job's exit status once all of its processes are gone. It takes over the process's

@@ -346,6 +346,24 @@ def test_ranks_that_ignore_a_stop_signal_are_ended(start):
     assert [state(pid) for pid in pids] == ["Z", "Z"]
 
 
+def test_by_default_ranks_get_half_a_minute_to_save_after_a_signal(start):
+    # The rank is a wrapper script, which the signal kills. Saving outlasts two periods of 2 s.
+    saver = "trap 'sleep 4.5; echo saved; exit' INT TERM; echo 0; while :; do sleep 0.05; done"
+    wrapped = shell(1, f'sh -c "{saver}"; true')
+    jobs = {number: start(wrapped) for number in (signal.SIGINT, signal.SIGTERM)}
+    failed = start(
+        shell(2, f"[ $RANK = 0 ] && read go && exit 7; trap : TERM; {LONG}; exit 0"),
+        stdin=subprocess.PIPE,
+    )
+    for number, job in jobs.items():
+        assert read_numbers(job, 1) == [0]
+        job.send_signal(number)
+    assert b"SIGKILL follows in 30 s" in failed.communicate(b"\n", PATIENCE)[1]
+    for number, job in jobs.items():
+        output, _ = job.communicate(timeout=PATIENCE)
+        assert (output, job.returncode) == (b"[0] saved\n", 128 + number)
+
+
 def test_ctrl_z_suspends_the_ranks_too(start):
     job = start(shell(2, f"echo $$; exec {LONG}"))
     pids = [*read_numbers(job, 2), job.pid]
@@ -377,6 +395,11 @@ def test_a_job_that_succeeds_leaves_no_orphan(start):
     job.communicate(b"\n", PATIENCE)
     assert job.returncode == 0
     assert [state(pid) for pid in pids] == ["Z"] * 3
+
+
+def test_what_a_successful_rank_leaves_running_may_finish_its_work(hetra):
+    result = hetra(*shell(1, "(sleep 1; echo uploaded) &"))
+    assert (result.returncode, result.stdout) == (0, "[0] uploaded\n")
 
 
 def test_killing_the_keeper_ends_the_job(start):
