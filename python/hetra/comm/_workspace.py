@@ -12,7 +12,6 @@ from typing import Any, Self
 
 from hetra import _core
 from hetra._checks import to_integer
-from hetra._errors import NoTransportError
 from hetra.comm._group import Communicator, Group
 from hetra.comm._torch import default_group
 from hetra.comm.mnnvl import TorchDistBackend
@@ -164,13 +163,7 @@ def _form_group(group: Any, comm_backend: Communicator | None) -> Group:
         return Group.from_torch(comm_backend.group)
     if comm_backend is not None:
         return Group.from_communicator(comm_backend)
-    if default_group() is None:
-        return Group()
-    try:
-        launched = Group()
-    except NoTransportError:
-        return Group.from_torch()
-    return launched if launched.size > 1 else Group.from_torch()
+    return Group() if default_group() is None else Group.from_torch()
 
 
 def create_allreduce_fusion_workspace(
@@ -189,9 +182,10 @@ def create_allreduce_fusion_workspace(
 ) -> Workspace:
     """Every rank calls it, and it blocks until all have.
 
-    The ranks are those of `group`, Hetra's or PyTorch's; else of `comm_backend`; else of the
-    launcher. `world_size` and `rank` are checked if they are given. The sizes are what is expected:
-    a larger call works too. With no `device`, the workspace takes that of its first call.
+    The ranks are those of `group`, Hetra's or PyTorch's; else of `comm_backend`; else of PyTorch's
+    default group, if there is one; else of the launcher. `world_size` and `rank` are checked if
+    they are given. The sizes are what is expected: a larger call works too. With no `device`, the
+    workspace takes that of its first call.
     """
     ranks = group if isinstance(group, Group) else _form_group(group, comm_backend)
     try:

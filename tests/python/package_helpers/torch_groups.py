@@ -25,6 +25,8 @@ def total(**arguments):
         return int(comm.allreduce_fusion(x, workspace, 0).unique())
 
 
+# The default group wins over the variables of a shell that srun started.
+os.environ.update(SLURM_PROCID="0", SLURM_STEP_NUM_TASKS="4", SLURM_STEP_ID="0")
 for hosts in (1, 2):
     os.environ["HETRA_HOST"] = f"host{rank % hosts}"
     assert total(world_size=size, rank=rank) == total(group=bare) == 7
