@@ -21,7 +21,8 @@ typedef struct hetra_group hetra_group;
 
 #define HETRA_NO_SPIN (-1.0)
 
-// Zero is the default of every field, and NULL of the whole.
+// Zero is the default of every field, and NULL of the whole. A subgroup's or a split's defaults are
+// its parent's values, but for `name`; so an `interrupt_context` must last as long as those do.
 typedef struct hetra_group_options {
   size_t struct_size;
   // Tells apart groups that the same ranks form at the same time.
@@ -43,8 +44,10 @@ typedef struct hetra_group_options {
 } hetra_group_options;
 
 // All ranks of the job, as its launcher describes them: hetra run, torchrun, Open MPI's or MPICH's
-// mpirun, or srun. With no launcher the group has one rank. A job on several hosts loads the MPI
-// transport, or fails with HETRA_ERROR_NO_TRANSPORT. The caller owns one reference, here and below.
+// mpirun, or srun. With no launcher the group has one rank. Of nested launchers the innermost
+// counts, and variables that contradict each other are refused. A job on several hosts loads the
+// MPI transport, or fails with HETRA_ERROR_NO_TRANSPORT. The caller owns one reference, here and
+// below.
 HETRA_CALL hetra_status hetra_group_create(const hetra_group_options *options, hetra_group **group);
 
 // The launcher whose variables hetra_group_create would read: "hetra", "torchrun", "openmpi",

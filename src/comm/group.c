@@ -25,11 +25,18 @@ static int64_t timeout_duration(double seconds) {
   return seconds == HETRA_NO_TIMEOUT ? HETRA_FOREVER : hetra_duration(seconds);
 }
 
+static void set_defaults(hetra_forming *forming) {
+  const hetra_channel *parent = forming->parent;
+  forming->options =
+      parent ? parent->options : (hetra_channel_options){.spin = -1, .numa_node = -1};
+  forming->timeout = parent ? hetra_channel_timeout(parent) : DEFAULT_TIMEOUT;
+  if (parent) forming->seat.site = parent->site;
+}
+
 // What it has read by the time of a refusal, with defaults for the rest, serves to tell the others.
 static hetra_status read_options(const hetra_group_options *given, hetra_forming *forming) {
   hetra_channel_options *channel = &forming->options;
-  *channel = (hetra_channel_options){.numa_node = -1};
-  forming->timeout = DEFAULT_TIMEOUT;
+  set_defaults(forming);
   hetra_group_options options;
   HETRA_TRY(hetra_group_options_read(given, &options));
   hetra_seat *seat = &forming->seat;
@@ -47,17 +54,16 @@ static hetra_status read_options(const hetra_group_options *given, hetra_forming
   if (options.bind_numa_node && options.numa_node < 0) {
     return HETRA_INVALID("numa_node is %d; it cannot be negative", options.numa_node);
   }
-  *channel = (hetra_channel_options){.spin = spin < 0   ? 0
-                                             : spin > 0 ? hetra_duration(spin)
-                                                        : -1,
-                                     .interrupt = options.interrupt,
-                                     .interrupt_context = options.interrupt_context,
-                                     .numa_node = options.bind_numa_node ? options.numa_node : -1};
+  if (spin != 0) channel->spin = spin < 0 ? 0 : hetra_duration(spin);
+  if (options.interrupt) {
+    channel->interrupt = options.interrupt;
+    channel->interrupt_context = options.interrupt_context;
+  }
+  if (options.bind_numa_node) channel->numa_node = options.numa_node;
   if (timeout != 0) forming->timeout = timeout_duration(timeout);
+  if (forming->parent) return HETRA_OK;
   if (timeout == 0) HETRA_TRY(hetra_config_duration("HETRA_TIMEOUT", &forming->timeout));
-  if (!forming->parent) return hetra_site(options.host, &seat->site);
-  seat->site = forming->parent->site;
-  return HETRA_OK;
+  return hetra_site(options.host, &seat->site);
 }
 
 static hetra_status check_size(int32_t size) {
@@ -198,13 +204,21 @@ hetra_status hetra_group_create(const hetra_group_options *options, hetra_group 
   const char *spread;
   HETRA_TRY(hetra_seat_from_launcher(&seat, &spread));
   HETRA_TRY(check_size(seat.size));
-  if (seat.size == 1 || !(spread || names_its_host(options))) {
+  // The launcher's MPI knows its own ranks even where no variable names the job.
+  bool is_nameless = !seat.venue.key[0] && !seat.venue.key[1];
+  if (seat.size == 1 || !(spread || is_nameless || names_its_host(options))) {
     return form_on_one_host(seat, options, group);
   }
   hetra_transport transport;
   hetra_status status = connect((hetra_transport_request){.size = seat.size}, options, &transport);
   if (status == HETRA_OK) return hetra_group_create_with_transport(&transport, options, group);
   if (status != HETRA_ERROR_NO_TRANSPORT) return status;
+  if (!spread && is_nameless) {
+    return HETRA_FAIL(status,
+                      "nothing tells this job from others on the host, since its launcher is in "
+                      "another PID namespace; give it a HETRA_JOB of its own; %s",
+                      hetra_error_message());
+  }
   // The names may all be the same, and the rendezvous will tell if they are not.
   if (!spread) return form_on_one_host(seat, options, group);
   return HETRA_FAIL(status,

@@ -41,7 +41,8 @@ hetra_venue hetra_venue_within(hetra_venue outer, const void *bytes, size_t size
 HETRA_MUST_CHECK hetra_status hetra_venue_from_id(const hetra_group_id *id, hetra_venue *venue);
 
 // From the launcher's variables. If they say that the job is on several hosts, `spread` gets the
-// name of the one that does; otherwise NULL.
+// name of the one that does; otherwise NULL. The venue is zero if nothing tells the job from
+// others.
 HETRA_MUST_CHECK hetra_status hetra_seat_from_launcher(hetra_seat *seat, const char **spread);
 
 // Follows the cause in the message of each HETRA_ERROR_NO_TRANSPORT.

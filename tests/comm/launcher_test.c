@@ -106,7 +106,8 @@ static hetra_status create_group(void) {
 }
 
 TEST(a_bad_rank_or_size_is_quoted_with_its_variable) {
-  const char *sizes[] = {"0", "-1", "two", "2x", " 2", "2.0", "4294967298", "99999999999999999999"};
+  const char *sizes[] = {"0",   "-1",  "two",        "2x",
+                         "2 2", "2.0", "4294967298", "99999999999999999999"};
   const char *ranks[] = {"2", "-1", "0x1"};
   FOR_EACH (kind, launchers) {
     setenv(kind->size, "2", 1);
@@ -139,6 +140,42 @@ TEST(a_job_on_several_hosts_is_told_that_its_ranks_share_no_memory) {
     set_number(kind->job, 2);
     assert_fails(create_group(), HETRA_ERROR_NO_TRANSPORT, kind->job, "share no memory");
     unsetenv(kind->size);
+    unsetenv(kind->rank);
+  }
+}
+
+TEST(sizes_that_came_together_and_differ_are_both_quoted) {
+  FOR_EACH (first, launchers) {
+    for (const launcher *second = first + 1; second < launchers + COUNT_OF(launchers); second++) {
+      if (strcmp(first->size, second->size) == 0) continue;
+      set_number(first->rank, 0);
+      set_number(second->rank, 1);
+      set_number(second->size, 4);
+      // A job of several ranks may be inside a step of Slurm's.
+      for (int size = 1; size <= (strstr(second->size, "SLURM") ? 1 : 2); size++) {
+        set_number(first->size, size);
+        assert_invalid(create_group(),
+                       FORMATTED("%s is %d but %s is 4", first->size, size, second->size));
+      }
+      const char *names[] = {first->rank, first->size, second->rank, second->size};
+      FOR_EACH (name, names) unsetenv(*name);
+    }
+  }
+}
+
+TEST(a_rank_of_a_job_whose_size_is_unknown_does_not_form_a_group_alone) {
+  const char *ranks[] = {"HETRA_RANK", "PMI_RANK", "SLURM_PROCID", "PMIX_RANK", "PALS_RANKID"};
+  FOR_EACH (rank, ranks) {
+    set_number(*rank, 1);
+    assert_invalid(create_group(), FORMATTED("%s is 1", *rank), "HETRA_WORLD_SIZE");
+    set_number("RANK", 0);
+    assert_invalid(create_group(), "RANK is");
+    set_number("WORLD_SIZE", 1);
+    assert_invalid(create_group(), FORMATTED("WORLD_SIZE is 1 but %s is 1", *rank));
+    unsetenv(*rank);
+    assert_ok(create_group());
+    unsetenv("RANK");
+    unsetenv("WORLD_SIZE");
   }
 }
 

@@ -1,4 +1,5 @@
 // Splitting a group by color and key.
+#include "comm/group.h"
 #include "support/ranks.h"
 
 // Fails unless the group's ranks are these ranks of the world, in this order.
@@ -65,4 +66,37 @@ TEST(nested_and_crossing_splits_share_neither_data_nor_failures) { run_processes
 TEST(splits_may_lie_within_hosts_or_across_them) {
   run_ranks((job){split_unevenly, .hosts = "aabbcc", .wiring = STUBBORN});
   run_ranks((job){split_twice, .hosts = "aaaabbcb", .wiring = ERRATIC});
+}
+
+static bool is_set(void *flag) { return *(bool *)flag; }
+
+static void inherit_options(member *self) {
+  assert_ok(hetra_group_set_timeout(self->group, 77));
+  hetra_group_options own = {sizeof own, .timeout_seconds = 88};
+  hetra_group *children[3];
+  assert_ok(hetra_group_split(self->group, 0, 0, NULL, &children[0]));
+  assert_ok(hetra_group_create_subgroup(children[0], 2, (int32_t[]){1, 0}, NULL, &children[1]));
+  assert_ok(hetra_group_split(self->group, 0, 0, &own, &children[2]));
+  assert_ok(hetra_group_set_timeout(self->group, 99));
+  for (int i = 0; i < 3; i++) {
+    assert_true(hetra_group_timeout(children[i]) == (i < 2 ? 77 : 88));
+    assert_int_equal(children[i]->channel.options.spin, HETRA_SECOND / 1024);
+    assert_int_equal(children[i]->channel.options.numa_node, 0);
+  }
+  meet(self);
+  if (self->rank == 0) {
+    *(bool *)self->job.options.interrupt_context = true;
+    FOR_EACH (child, children)
+      assert_int_equal(hetra_barrier(*child, NULL), HETRA_ERROR_INTERRUPTED);
+  }
+  meet(self);
+  FOR_EACH (child, children) hetra_group_release(*child);
+}
+
+TEST(a_split_and_a_subgroup_inherit_each_option_that_they_are_not_given) {
+  run_ranks((job){inherit_options, 2,
+                  .options = {.spin_seconds = 1.0 / 1024,
+                              .interrupt = is_set,
+                              .interrupt_context = &(bool){false},
+                              .bind_numa_node = true}});
 }

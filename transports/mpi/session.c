@@ -82,9 +82,15 @@ static hetra_status check_library(void) {
   return DECLINE(", and this process has %.*s", (int)strcspn(version, ",\n"), version);
 }
 
+// srun starts either MPI. With --mpi=pmi2 it sets MPICH's variables, but for those of its mpirun.
+static bool is_srun(const char *launcher) {
+  if (strcmp(launcher, "mpich") != 0) return strcmp(launcher, "slurm") == 0;
+  return getenv("SLURM_STEP_NUM_NODES") && !getenv("MPI_LOCALNRANKS");
+}
+
 static hetra_status check_launcher(void) {
   const char *launcher = hetra_launcher_name();
-  if (launcher && (!strcmp(launcher, LAUNCHER) || !strcmp(launcher, "slurm"))) return HETRA_OK;
+  if (launcher && (!strcmp(launcher, LAUNCHER) || is_srun(launcher))) return HETRA_OK;
   return DECLINE(", and this job's launcher is %s", launcher ? launcher : "unknown");
 }
 
