@@ -69,7 +69,7 @@ static PyObject *cast_inputs(PY_UNUSED PyObject *self, PyObject *given) {
   const hetra_view **addresses[HETRA_MAX_ARGUMENTS];
   for (Py_ssize_t i = 0; i < count; i++) {
     PyObject *tensor = PyTuple_GetItem(given, 1 + i);
-    if (!py_borrow(&call, "a tensor", tensor == Py_None ? NULL : tensor, PY_READ, &before[i])) {
+    if (!py_borrow(&call, "a tensor", tensor == Py_None ? NULL : tensor, PY_SHARE, &before[i])) {
       return NULL;
     }
     after[i] = before[i];
@@ -84,8 +84,12 @@ static PyObject *cast_inputs(PY_UNUSED PyObject *self, PyObject *given) {
   }
   PyObject *results = PyTuple_New(count);
   for (Py_ssize_t i = 0; results && i < count; i++) {
-    PyObject *result =
-        after[i] == before[i] ? Py_NewRef(PyTuple_GetItem(given, 1 + i)) : py_from_view(after[i]);
+    PyObject *tensor = PyTuple_GetItem(given, 1 + i), *result = NULL;
+    if (after[i] == before[i]) {
+      result = Py_NewRef(tensor);
+    } else if (py_check_autograd("a tensor to be cast", tensor, PY_READ)) {
+      result = py_from_view(after[i]);
+    }
     if (!result || PyTuple_SetItem(results, i, result) < 0) Py_CLEAR(results);
   }
   return results;
@@ -95,7 +99,7 @@ static PyMethodDef functions[] = {
     {"autocast_inputs", cast_inputs, METH_VARARGS,
      "autocast_inputs(policy, /, *tensors)\n--\n\n"
      "The tensors as autocast wants them for a policy: 'lower', 'float32' or 'widest'.\n"
-     "A cast is a hetra.Tensor, which may be cached: do not write to it."},
+     "A cast is a hetra.Tensor, which other calls may be given too."},
     PY_ENTRY(enter),
     PY_ENTRY(leave),
     PY_ENTRY(dtype),

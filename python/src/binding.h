@@ -34,6 +34,7 @@ bool py_init_stream(PyObject *module);
 bool py_init_event(PyObject *module);
 bool py_init_tensor(PyObject *module);
 bool py_init_borrowing(PyObject *module);
+bool py_init_autograd(PyObject *module);
 bool py_init_future(PyObject *module);
 bool py_init_backend(PyObject *module);
 bool py_init_memory(PyObject *module);

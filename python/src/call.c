@@ -181,7 +181,7 @@ bool py_to_tensor(const char *name, PyObject *object, py_access access, hetra_te
   hetra_stream_release(loan.producer);
   Py_DECREF(loan.owner);
   if (!keep) return false;
-  uint32_t flags = loan.read_only ? HETRA_TENSOR_READ_ONLY : 0;
+  uint32_t flags = HETRA_TENSOR_SHARED | (loan.read_only ? HETRA_TENSOR_READ_ONLY : 0);
   if (py_check(hetra_tensor_wrap(&view, flags, py_keep_release, keep, tensor))) return true;
   py_keep_release(keep);
   return false;

@@ -12,8 +12,16 @@
 
 #define PY_MAX_BORROWED 16
 
-// A read-only tensor is refused for writing, and one of PyTorch's gets a new version.
-typedef enum py_access { PY_READ, PY_WRITE } py_access;
+// Hetra records nothing for autograd, so it refuses a tensor that would get a wrong gradient or
+// none.
+typedef enum py_access {
+  PY_READ,   // a result is computed from it, so it may not require a gradient
+  PY_SHARE,  // its values are only passed on, as by a send, so it may
+  PY_WRITE,  // it may not be read-only or a result in autograd's graph, and gets a new version
+} py_access;
+
+// The check of PY_READ or PY_WRITE, which passes while gradients are disabled (autograd.c).
+bool py_check_autograd(const char *name, PyObject *object, py_access access);
 
 typedef struct py_call {
   // Chosen by PY_RUN, unless the binding has set it: the one given; else Hetra's current one on the
@@ -66,8 +74,13 @@ bool py_call_choose_stream(py_call *call);
 bool py_call_take_current_stream(py_call *call);
 
 // A new dense tensor with the dtype, shape and device of `layout`, from the library that `like`
-// comes from. It is Hetra's if that one cannot make it.
+// comes from. It is Hetra's if that one cannot make it, or if its arrays are immutable, as JAX's
+// are.
 PyObject *py_empty_like(PyObject *like, const hetra_view *layout);
+
+// A new reference to what a call returns for an output that it has written. One that was not
+// `given` but made by py_empty_like goes to a library of immutable arrays now.
+PyObject *py_result(PyObject *output, PyObject *given, PyObject *like);
 
 // For what outlives a call: the caller owns a reference to a tensor that keeps the object's memory,
 // and is ready on Hetra's current stream.

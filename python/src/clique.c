@@ -135,7 +135,9 @@ PY_FUNCTION(call_all, "_call", "($self, calls, op=None)",
   }
   PyObject *results = ready && run(all) ? PyList_New(all->size) : NULL;
   for (int32_t i = 0; i < all->size; i++) {
-    if (results) PyList_SetItem(results, i, Py_NewRef(all->parts[i].step.result));
+    const py_fusion *step = &all->parts[i].step;
+    PyObject *result = results ? py_result(step->result, step->given, step->like) : NULL;
+    if (!result || PyList_SetItem(results, i, result) < 0) Py_CLEAR(results);
     py_fusion_end(&all->parts[i].step);
     py_call_end(&all->parts[i].call);
   }

@@ -32,7 +32,8 @@ static bool borrow_pair(py_call *call, PyObject *const *arguments, pair *views) 
 // With no output, the input is that too.
 static bool borrow_in_place(py_call *call, PyObject *const *arguments, pair *views) {
   if (arguments[1]) return borrow_pair(call, arguments, views);
-  bool borrowed = py_borrow(call, "input", arguments[0], PY_WRITE, &views->input);
+  bool borrowed = py_borrow(call, "input", arguments[0], PY_WRITE, &views->input) &&
+                  py_check_autograd("input", arguments[0], PY_READ);
   views->output = views->input;
   views->result = arguments[0];
   return borrowed;
@@ -56,7 +57,7 @@ PY_FUNCTION(broadcast, "broadcast", "($self, buffer, root=0, *, stream=None)",
   const hetra_view *buffer;
   int32_t root = 0;
   if (!group || !py_to_int32("root", arguments[1], &root)) return NULL;
-  py_access access = root == hetra_group_rank(group) ? PY_READ : PY_WRITE;
+  py_access access = root == hetra_group_rank(group) ? PY_SHARE : PY_WRITE;
   bool done = py_borrow(&call, "buffer", arguments[0], access, &buffer) &&
               PY_RUN(&call, hetra_broadcast(group, buffer, root, call.stream));
   return done ? Py_NewRef(arguments[0]) : NULL;
@@ -210,7 +211,7 @@ PY_FUNCTION(send_message, "send", "($self, input, destination, tag=0, *, stream=
   int32_t destination = 0, tag = 0;
   return py_none_if(group && py_to_int32("destination", arguments[1], &destination) &&
                     py_to_int32("tag", arguments[2], &tag) &&
-                    py_borrow(&call, "input", arguments[0], PY_READ, &input) &&
+                    py_borrow(&call, "input", arguments[0], PY_SHARE, &input) &&
                     PY_RUN(&call, hetra_send(group, input, destination, tag, call.stream)));
 }
 

@@ -62,6 +62,8 @@ static kind kind_of(PyObject *object) {
   return found;
 }
 
+bool py_is_torch(PyObject *object) { return kind_of(object).is_torch; }
+
 // ---- Capsules
 
 static void delete_managed(void *managed, bool versioned) {
@@ -210,23 +212,6 @@ PyObject *py_torch_storage(PyObject *tensor) {
   return PyObject_CallMethodObjArgs(tensor, storage_name, NULL);
 }
 
-// One call for all of them, since the call is most of the cost. The public increment_version only
-// wraps this function, and takes twice as long.
-bool py_torch_count_writes(PyObject *const *tensors, uint32_t which) {
-  static PyObject *increment;
-  if (!which) return true;
-  if (!increment) increment = py_import("torch._C", "_increment_version");
-  PyObject *written = increment ? PyTuple_New(__builtin_popcount(which)) : NULL;
-  if (!written) return false;
-  for (Py_ssize_t count = 0; which; which >>= 1, tensors++) {
-    if (which & 1) PyTuple_SetItem(written, count++, Py_NewRef(*tensors));
-  }
-  PyObject *result = PyObject_CallFunctionObjArgs(increment, written, NULL);
-  Py_DECREF(written);
-  Py_XDECREF(result);
-  return result;
-}
-
 // PyTorch keeps to a few streams and never destroys them, so each is wrapped once.
 static bool wrap_torch_stream(hetra_device device, void *native, hetra_stream **stream) {
   enum { CAPACITY = 128 };
@@ -287,7 +272,8 @@ static bool borrow(const char *name, PyObject *object, py_access access, hetra_v
                    name, hetra_error_message());
   }
   if (its.is_torch &&
-      !(check_torch_sign(name, object, view) && check_torch_storage(name, object, view))) {
+      !(check_torch_sign(name, object, view) && check_torch_storage(name, object, view) &&
+        py_check_autograd(name, object, access))) {
     return false;
   }
   if (!its.table || view->device.type == HETRA_DEVICE_CPU) return true;
@@ -340,10 +326,26 @@ static PyObject *allocate_array(PyObject *like, const hetra_view *layout) {
   return array;
 }
 
+static PyObject *allocate_if_mutable(PyObject *like, const hetra_view *layout) {
+  static PyObject *is_immutable;
+  if (!is_immutable) is_immutable = py_import("hetra._immutable", "is_immutable");
+  PyObject *answer = is_immutable ? PyObject_CallFunctionObjArgs(is_immutable, like, NULL) : NULL;
+  PyObject *array = answer == Py_False ? allocate_array(like, layout) : NULL;
+  Py_XDECREF(answer);
+  return array;
+}
+
+PyObject *py_result(PyObject *output, PyObject *given, PyObject *like) {
+  static PyObject *hand_over;
+  if (given || !py_tensor_of(output) || !like || py_tensor_of(like)) return Py_NewRef(output);
+  if (!hand_over) hand_over = py_import("hetra._immutable", "hand_over");
+  return hand_over ? PyObject_CallFunctionObjArgs(hand_over, output, like, NULL) : NULL;
+}
+
 PyObject *py_empty_like(PyObject *like, const hetra_view *layout) {
   if (like && !py_tensor_of(like)) {
     const exchange_table *table = kind_of(like).table;
-    PyObject *theirs = table ? allocate_with(table, layout) : allocate_array(like, layout);
+    PyObject *theirs = table ? allocate_with(table, layout) : allocate_if_mutable(like, layout);
     if (theirs || PyErr_Occurred()) return theirs;
   }
   hetra_tensor *tensor = NULL;

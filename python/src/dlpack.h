@@ -17,11 +17,13 @@ typedef struct py_loan {
 bool py_dlpack_borrow(const char *name, PyObject *object, py_access access, hetra_view *view,
                       py_loan *loan);
 
+bool py_is_torch(PyObject *object);
+
 // What keeps a PyTorch tensor's memory even if the tensor is given other memory, as a parameter is
 // when its module is cast.
 PyObject *py_torch_storage(PyObject *tensor);
 
-// Tells autograd of a write to the PyTorch tensors whose bits are set in `which`.
+// Tells autograd of a write to the PyTorch tensors whose bits are set in `which` (autograd.c).
 bool py_torch_count_writes(PyObject *const *tensors, uint32_t which);
 
 // The capsule takes over `managed`, even if this fails.

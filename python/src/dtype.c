@@ -15,11 +15,13 @@ PyObject *py_from_dtype(hetra_dtype dtype) {
   return Py_XNewRef(PyTuple_GetItem(members, (Py_ssize_t)dtype - HETRA_F32));
 }
 
+// JAX's scalar types have no item size of their own.
 static bool is_foreign_dtype(PyObject *object) {
-  return PyObject_HasAttrString(object, "itemsize");
+  return PyObject_HasAttrString(object, "itemsize") ||
+         (PyType_Check(object) && PyObject_HasAttrString(object, "dtype"));
 }
 
-// PyTorch's and NumPy's dtypes print as their names, and NumPy's scalar types are called by them.
+// PyTorch's and NumPy's dtypes print as their names, and scalar types are called by them.
 bool py_to_dtype(const char *name, PyObject *object, hetra_dtype *result) {
   if (!object) return true;
   if (!PyUnicode_Check(object) && !is_foreign_dtype(object)) {

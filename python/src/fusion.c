@@ -117,6 +117,7 @@ static bool read_rows(reader *r) {
 }
 
 static bool read_result(const reader *r, int argument, const char *name, const hetra_view **view) {
+  r->into->given = r->arguments[argument];
   r->into->result =
       py_borrow_output(r->call, name, r->arguments[argument], r->like, &r->rows, view);
   return r->into->result;
@@ -170,7 +171,9 @@ static bool read_quant(const reader *r) {
   outputs[0] = r->arguments[QUANT_OUT];
   outputs[1] = format == HETRA_QUANT_FP8_STATIC ? NULL : r->arguments[SCALE_OUT];
   if (!py_borrow_quant_outputs(r->call, r->like, &r->rows, outputs, &into->quant)) return false;
-  if (!is_optional) into->result = outputs[0];
+  if (is_optional) return true;
+  into->result = outputs[0];
+  into->given = r->arguments[QUANT_OUT];
   return true;
 }
 
@@ -193,8 +196,10 @@ static bool read_fusion(py_call *call, PyObject *const *arguments, py_fusion *in
   if (arguments[USE_ONESHOT]) {
     into->fusion.algorithm = one_shot ? HETRA_ALGORITHM_ONE_SHOT : HETRA_ALGORITHM_TWO_SHOT;
   }
-  return read_rows(&r) && (r.uses.norm ? read_norm(&r) && read_quant(&r)
-                                       : read_result(&r, OUTPUT, "output", &into->fusion.output));
+  if (!read_rows(&r)) return false;
+  into->like = r.like;
+  return r.uses.norm ? read_norm(&r) && read_quant(&r)
+                     : read_result(&r, OUTPUT, "output", &into->fusion.output);
 }
 
 bool py_fusion_from_keywords(py_call *call, PyObject *keywords, py_fusion *fusion) {
@@ -231,7 +236,7 @@ PY_FUNCTION(allreduce_fusion, "allreduce_fusion", PARAMETERS,
   py_fusion step;
   bool done = read_fusion(&call, arguments, &step) &&
               PY_RUN(&call, hetra_all_reduce_fused(workspace, &step.fusion, call.stream));
-  PyObject *result = done ? Py_NewRef(step.result) : NULL;
+  PyObject *result = done ? py_result(step.result, step.given, step.like) : NULL;
   py_fusion_end(&step);
   return result;
 }

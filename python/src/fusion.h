@@ -29,6 +29,7 @@ typedef struct py_fusion {
   hetra_view experts, weights;  // reshaped
   PyObject *result;             // what the call returns: borrowed, or one of
   PyObject *quant_outputs[2];   // these, which are owned
+  PyObject *given, *like;       // for py_result
 } py_fusion;
 
 // Reads a dictionary of allreduce_fusion's arguments into a started call, and gives it their

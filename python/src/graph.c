@@ -20,7 +20,8 @@ static PyObject *lend(const hetra_view *view, uint32_t flags) {
   hetra_view plain = *view;
   plain.storage = NULL;
   if (view->storage && !py_check(hetra_tensor_from_view(view, &owner))) return NULL;
-  if (py_check(hetra_tensor_wrap(&plain, flags, release_tensor, owner, &lent))) {
+  if (py_check(
+          hetra_tensor_wrap(&plain, flags | HETRA_TENSOR_SHARED, release_tensor, owner, &lent))) {
     return py_from_tensor(lent);
   }
   hetra_tensor_release(owner);

@@ -2,28 +2,28 @@
 #include "binding.h"
 
 static bool (*const parts[])(PyObject *module) = {
-    py_init_errors,      //
-    py_init_threads,     //
-    py_init_dtype,       //
-    py_init_device,      //
-    py_init_stream,      //
-    py_init_event,       //
-    py_init_tensor,      //
-    py_init_borrowing,   //
-    py_init_future,      //
-    py_init_backend,     //
-    py_init_memory,      //
-    py_init_random,      //
-    py_init_autocast,    //
-    py_init_checkpoint,  //
-    py_init_quantize,    //
-    py_init_operations,  //
-    py_init_group,       //
-    py_init_transport,   //
-    py_init_workspace,   //
-    py_init_fusion,      //
-    py_init_clique,      //
-    py_init_graph,       //
+    py_init_errors,                        //
+    py_init_threads,                       //
+    py_init_dtype,                         //
+    py_init_device,                        //
+    py_init_stream,                        //
+    py_init_event,                         //
+    py_init_tensor,                        //
+    py_init_borrowing,  py_init_autograd,  //
+    py_init_future,                        //
+    py_init_backend,                       //
+    py_init_memory,                        //
+    py_init_random,                        //
+    py_init_autocast,                      //
+    py_init_checkpoint,                    //
+    py_init_quantize,                      //
+    py_init_operations,                    //
+    py_init_group,                         //
+    py_init_transport,                     //
+    py_init_workspace,                     //
+    py_init_fusion,                        //
+    py_init_clique,                        //
+    py_init_graph,                         //
 };
 
 bool py_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {

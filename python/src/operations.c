@@ -67,7 +67,7 @@ PY_FUNCTION(add_rms_norm, "add_rms_norm", "(" PY_NORM_PARAMETERS ", stream=None)
     result = py_borrow_output(&call, "norm_out", NULL, arguments[INPUT], input, &norm.norm_out);
   }
   bool done = result && PY_RUN(&call, hetra_add_rms_norm(input, &norm, call.stream));
-  return done ? Py_NewRef(result) : NULL;
+  return done ? py_result(result, arguments[NORM_OUT], arguments[INPUT]) : NULL;
 }
 
 // [T, H]. If the views have other ranks than these, the operation itself says what is wrong.
@@ -96,7 +96,7 @@ PY_FUNCTION(moe_combine, "moe_combine",
   PyObject *result =
       py_borrow_output(&call, "output", arguments[OUTPUT], arguments[EXPERTS], &layout, &output);
   bool done = result && PY_RUN(&call, hetra_moe_combine(&moe, output, call.stream));
-  return done ? Py_NewRef(result) : NULL;
+  return done ? py_result(result, arguments[OUTPUT], arguments[EXPERTS]) : NULL;
 }
 
 static PyMethodDef functions[] = {

@@ -81,7 +81,10 @@ static PyObject *run(py_call *call, PyObject *like, const hetra_view *input, con
   bool done = py_borrow_quant_outputs(call, like, input, outputs, &quant) &&
               PY_RUN(call, norm ? hetra_add_rms_norm_quantize(input, norm, &quant, call->stream)
                                 : hetra_quantize(input, &quant, call->stream));
-  PyObject *result = done ? PyTuple_Pack(2, outputs[0], outputs[1] ? outputs[1] : Py_None) : NULL;
+  PyObject *codes = done ? py_result(outputs[0], options[QUANT_OUT], like) : NULL;
+  PyObject *scales = outputs[1] ? outputs[1] : Py_None;
+  PyObject *result =
+      codes ? Py_BuildValue("NN", codes, py_result(scales, options[SCALE_OUT], like)) : NULL;
   Py_XDECREF(outputs[0]);
   Py_XDECREF(outputs[1]);
   return result;

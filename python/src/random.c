@@ -211,7 +211,7 @@ PY_FUNCTION(dropout, "dropout",
       py_borrow_output(&call, "output", arguments[RESULT], arguments[INPUT], input, &output);
   bool done = result && PY_RUN(&call, hetra_dropout(generator, probability, input, output, mask,
                                                     call.stream));
-  return done ? Py_NewRef(result) : NULL;
+  return done ? py_result(result, arguments[RESULT], arguments[INPUT]) : NULL;
 }
 
 static PyMethodDef functions[] = {PY_ENTRY(default_generator), PY_ENTRY(fill_uniform),

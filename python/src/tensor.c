@@ -55,6 +55,7 @@ PY_GETTER(get_dtype) { return py_from_dtype(py_view_of(self)->dtype); }
 PY_GETTER(get_device) { return py_from_device(py_view_of(self)->device); }
 PY_GETTER(get_read_only) { return PyBool_FromLong(hetra_view_is_read_only(py_view_of(self))); }
 PY_GETTER(get_version) { return PyLong_FromUnsignedLongLong(hetra_view_version(py_view_of(self))); }
+PY_GETTER(get_stamp) { return PyLong_FromUnsignedLongLong(hetra_view_stamp(py_view_of(self))); }
 PY_GETTER(get_nbytes) { return PyLong_FromLongLong(py_tensor_bytes(self)); }
 
 static PyObject *tensor_repr(PyObject *self) {
@@ -283,6 +284,7 @@ static PyGetSetDef properties[] = {
     {"nbytes", get_nbytes, NULL, "The size of the elements together."},
     {"read_only", get_read_only, NULL, "Whether it is refused as an output."},
     {"version", get_version, NULL, "Rises with each write to its memory through a hetra.Tensor."},
+    {"_stamp", get_stamp, NULL, "The same only while its values are; 0 if others can write them."},
     {NULL}};
 
 static PyType_Slot slots[] = {
@@ -337,11 +339,24 @@ PY_FUNCTION(load, "_load_tensor", "(version, data, shape, dtype, device)",
 PY_FUNCTION(from_dlpack, "from_dlpack", "(tensor, /)",
             "A Tensor that shares the memory of any library's tensor, or of a DLPack capsule.") {
   hetra_tensor *tensor = NULL;
-  return py_to_tensor("tensor", arguments[0], PY_READ, &tensor) ? py_from_tensor(tensor) : NULL;
+  return py_to_tensor("tensor", arguments[0], PY_SHARE, &tensor) ? py_from_tensor(tensor) : NULL;
+}
+
+PY_FUNCTION(peek, "_peek", "(tensor)",
+            "A host tensor's layout and bytes, or None if they cannot be had without waiting.") {
+  return py_peek(arguments[0]);
+}
+
+PY_FUNCTION(check_input, "_check_input", "(name, tensor)",
+            "Raises if a result that is computed from the tensor now would need a derivative.") {
+  const char *name = "";
+  return py_none_if(py_to_text("name", arguments[0], &name) &&
+                    py_check_autograd(name, arguments[1], PY_READ));
 }
 
 static PyMethodDef functions[] = {
-    PY_ENTRY(empty), PY_ENTRY(empty_like), PY_ENTRY(load), PY_ENTRY(from_dlpack), {NULL}};
+    PY_ENTRY(check_input), PY_ENTRY(empty), PY_ENTRY(empty_like), PY_ENTRY(peek), PY_ENTRY(load),
+    PY_ENTRY(from_dlpack), {NULL}};
 
 bool py_init_tensor(PyObject *module) {
   static PyType_Spec spec = {"hetra.Tensor", sizeof(tensor_object), 0,

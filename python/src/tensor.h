@@ -17,7 +17,11 @@ PyObject *py_tensor_to_list(PyObject *tensor);    // nested, or a number if the 
 PyObject *py_tensor_to_number(PyObject *tensor);  // of its only element
 PyObject *py_tensor_to_bytes(PyObject *tensor);   // row-major, and little-endian as hosts are
 
-// The reverse, with the dtype, shape and device of `layout`.
+// (layout, bytes) of any library's tensor, or None unless it is on the host and no queued work
+// would have to be waited for.
+PyObject *py_peek(PyObject *object);
+
+// The reverse of py_tensor_to_bytes, with the dtype, shape and device of `layout`.
 PyObject *py_tensor_from_bytes(PyObject *bytes, const hetra_view *layout);
 
 // tensor[key], for integers, slices and an ellipsis (indexing.c).

@@ -91,6 +91,29 @@ PyObject *py_tensor_to_bytes(PyObject *tensor) {
   return bytes;
 }
 
+PyObject *py_peek(PyObject *object) {
+  PY_CALL(call, NULL);
+  const hetra_view *view;
+  if (!py_borrow(&call, "the tensor", object, PY_SHARE, &view)) return NULL;
+  if (view->device.type != HETRA_DEVICE_CPU) return py_none_if(true);
+  bool idle = false;
+  int64_t count = 0;
+  if (!py_call_take_current_stream(&call) || !py_check(hetra_view_query(view, &idle)) ||
+      !py_check(hetra_view_count(view, &count))) {
+    return NULL;
+  }
+  if (!idle || !py_stream_is_inline(call.stream)) return py_none_if(true);
+  PyObject *bytes = PyBytes_FromStringAndSize(NULL, count * hetra_dtype_size(view->dtype));
+  if (!bytes) return NULL;
+  hetra_view dense =
+      hetra_view_dense(PyBytes_AsString(bytes), view->dtype, view->rank, view->shape);
+  dense.device = view->device;
+  if (!PY_RUN(&call, hetra_copy(view, &dense, call.stream))) Py_CLEAR(bytes);
+  return Py_BuildValue("(NiNN)N", PyLong_FromVoidPtr(hetra_view_address(view)), (int)view->dtype,
+                       py_from_integers(view->rank, view->shape),
+                       py_from_integers(view->rank, view->strides), bytes);
+}
+
 PyObject *py_tensor_from_bytes(PyObject *bytes, const hetra_view *layout) {
   hetra_view on_host = *layout;
   on_host.device = hetra_cpu(0);

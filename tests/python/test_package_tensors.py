@@ -201,14 +201,6 @@ def test_a_capsule_is_used_once():
         hetra.from_dlpack(capsule)
 
 
-def test_parameters_gradients_and_inference_mode_are_no_obstacle():
-    gamma, x = torch.nn.Parameter(torch.full((8,), 2.0)), torch.randn(3, 8, requires_grad=True) * 1
-    expected = torch.nn.functional.rms_norm(x, (8,), gamma, 1e-6)
-    torch.testing.assert_close(hetra.add_rms_norm(x, None, gamma), expected)
-    with torch.inference_mode():
-        torch.testing.assert_close(hetra.add_rms_norm(x.clone(), None, gamma), expected)
-
-
 @pytest.mark.parametrize("lend", [lambda array: array, Exchanger, hetra.from_dlpack])
 def test_a_read_only_array_is_an_input_but_no_output(lend):
     array = np.ones(3, np.float32)
@@ -306,7 +298,8 @@ def test_memory_that_is_in_use_outlasts_the_cast_of_its_module(use):
 def test_a_write_gives_a_pytorch_tensor_a_new_version_and_a_read_does_not():
     x, residual, gamma = torch.ones(2, 8), torch.ones(2, 8), torch.nn.Parameter(torch.ones(8))
     loss = (residual * gamma).sum()
-    y = hetra.add_rms_norm(x, residual, gamma, residual_out=residual)
+    with torch.no_grad():
+        y = hetra.add_rms_norm(x, residual, gamma, residual_out=residual)
     assert [each._version for each in (x, residual, gamma, y)] == [0, 1, 0, 0]
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()

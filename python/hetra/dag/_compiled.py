@@ -11,6 +11,7 @@ from hetra import _core
 from hetra._checks import is_normal_exit, require_callable
 from hetra._core import Device, Future, Stream, Tensor
 from hetra._errors import AbortedError, Error
+from hetra._immutable import hand_over, is_immutable
 from hetra.dag._futures import DAGOperationFuture
 
 if TYPE_CHECKING:
@@ -105,7 +106,11 @@ class Run(DAGOperationFuture[Any]):
 
     __module__ = "hetra.dag"
 
-    def __init__(self, future: Future[Any], failures: Failures) -> None:
+    def __init__(
+        self, future: Future[Any], failures: Failures, given: tuple[Any, ...], like: Any
+    ) -> None:
+        """`like` is an immutable array whose library gets the outputs that were not `given`."""
+        self._given, self._like = given, like
         self._future = future
         self._failures = failures
         self._claimed = False  # whether its outcome has reached the caller or a stream
@@ -132,14 +137,19 @@ class Run(DAGOperationFuture[Any]):
 
     def _explained(self, wait: Callable[[Any], Any], argument: object) -> Any:
         try:
-            value = wait(argument)
+            outputs = wait(argument)
         except (Error, ValueError) as error:
             self._claimed |= self.done()
             if isinstance(error, AbortedError):
                 self._failures.explain(error)
             raise
         self._claimed = True
-        return value
+        if self._like is not None:
+            pairs = zip(outputs, self._given, strict=True)
+            outputs = tuple(
+                hand_over(made, self._like) if own is None else own for made, own in pairs
+            )
+        return outputs[0] if len(outputs) == 1 else outputs
 
     def __del__(self) -> None:
         if not self._claimed:
@@ -157,6 +167,7 @@ class CompiledGraph(_core.Graph):
     _device: Device
     _inputs: list[str]
     _outputs: tuple[Value, ...]
+    _parameters: tuple[tuple[str, Any], ...]  # the constants that required gradients, by name
     _failures: Failures
     _latest: deque[Future[Any]]  # as many as may be in flight
 
@@ -169,14 +180,19 @@ class CompiledGraph(_core.Graph):
         """
         if len(inputs) != len(self._inputs):
             raise TypeError(f"the graph takes {len(self._inputs)} inputs, not {len(inputs)}")
-        outputs = self._complete(out, inputs[0] if inputs else None)
+        for name, parameter in self._parameters:
+            _core._check_input(name, parameter)
+        like, given = inputs[0] if inputs else None, self._list_outputs(out)
+        outputs = tuple(
+            _core._empty_like(like, value.shape, value.dtype, self._device) if own is None else own
+            for own, value in zip(given, self._outputs, strict=True)
+        )
         names = self._inputs + [value.name for value in self._outputs]
         tensors = tuple(zip(names, inputs + outputs, strict=True))
         self._wait_until_in_flight((self._latest.maxlen or 1) - 1)
-        value = outputs[0] if len(outputs) == 1 else outputs
-        future = self._start(tensors, len(inputs), value, stream)
+        future = self._start(tensors, len(inputs), outputs, stream)
         self._latest.append(future)
-        return Run(future, self._failures)
+        return Run(future, self._failures, given, like if is_immutable(like) else None)
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         return self.run(*inputs, out=out).result()
@@ -196,16 +212,13 @@ class CompiledGraph(_core.Graph):
                 running.popleft()
         self._failures.raise_dropped()
 
-    def _complete(self, out: Any, like: Any) -> tuple[Any, ...]:
+    def _list_outputs(self, out: Any) -> tuple[Any, ...]:
         given: Sequence[Any] = out if isinstance(out, list | tuple) else [out]
         if out is None:
             given = [None] * len(self._outputs)
         if len(given) != len(self._outputs):
             raise ValueError(f"out has {len(given)} items, for {len(self._outputs)} outputs")
-        return tuple(
-            _core._empty_like(like, value.shape, value.dtype, self._device) if own is None else own
-            for own, value in zip(given, self._outputs, strict=True)
-        )
+        return tuple(given)
 
     def __enter__(self) -> Self:
         return self

@@ -111,6 +111,7 @@ class Graph:
         self.device = _core.current_device() if device is None else Device(device)
         self._convert = convert
         self._inputs: list[Value] = []
+        self._parameters: list[tuple[str, Any]] = []
         self._values: dict[Value, Tensor | None] = {}  # a constant has a tensor
         self._steps: dict[Node, _Step] = {}
         self._dependencies: list[tuple[Node, Node]] = []
@@ -129,6 +130,8 @@ class Graph:
         own = _core.from_dlpack(tensor)
         value = Value(Spec(own.shape, own.dtype), _name(name, f"constant {len(self._values)}"))
         self._values[value] = own
+        if getattr(tensor, "requires_grad", False):
+            self._parameters.append((value.name, tensor))
         return value
 
     # ---- Computation
@@ -256,6 +259,7 @@ class Graph:
         graph = CompiledGraph._compile(self.device, self.group, *described, max_in_flight, overlap)
         graph._device, graph._failures = self.device, failures
         graph._inputs, graph._outputs = [value.name for value in self._inputs], outputs
+        graph._parameters = tuple(self._parameters)
         graph._latest = deque(maxlen=max_in_flight)
         return graph
 
