@@ -39,7 +39,7 @@ _LOCAL_RANK_VARIABLES = (
 
 def _local_rank() -> int:
     for name in _LOCAL_RANK_VARIABLES:
-        if value := os.environ.get(name):
+        if value := os.environ.get(name, "").strip():
             if not value.isdecimal():
                 raise ValueError(f"{name} is {value!r}, which is not a rank")
             return int(value)

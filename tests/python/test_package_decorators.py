@@ -1,13 +1,18 @@
 """hetra.decorators."""
 
+import ctypes
+import dataclasses
+import functools
+import runpy
 import sys
 import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
-from package_helpers import run_script
+from package_helpers import held, run_script
 
 import hetra
 from hetra import decorators
@@ -59,14 +64,144 @@ def test_a_write_to_an_argument_or_to_the_result_is_a_miss(zeros, write):
     assert cached(tensor) is not second
 
 
-def test_the_cache_takes_inference_tensors_and_tells_autocast_apart():
-    cached = fresh_results()
-    with torch.inference_mode():
-        tensor = torch.zeros(1)
-        result = cached(tensor)
-        with hetra.autocast():
-            assert cached(tensor) is not result
-        assert cached(tensor) is result
+def write_by_pointer(x):
+    ctypes.c_float.from_address(x.data_ptr() + 4 * (len(x) - 1)).value = 7
+
+
+def write_by_collective(x):
+    with hetra.comm.Group() as group:
+        group.all_gather(torch.full((len(x),), 7.0), x)
+
+
+WRITES = {
+    "copy_": (torch.zeros, lambda x: x.copy_(torch.tensor(7))),
+    "data": (torch.zeros, lambda x: x.data.fill_(7)),
+    "numpy()": (torch.zeros, lambda x: x.numpy().fill(7)),
+    "an import": (torch.zeros, lambda x: hetra.fill(hetra.from_dlpack(x), 7)),
+    "a collective": (torch.zeros, write_by_collective),
+    "NumPy's own": (np.zeros, lambda x: x[::-1].fill(7)),
+    "an export": (hetra.zeros, lambda x: torch.from_dlpack(x).fill_(7)),
+    "a pointer": (hetra.zeros, write_by_pointer),
+    "a producer": (lambda n: hetra.from_dlpack(np.zeros(n, "f4")), write_by_pointer),
+}
+
+
+@pytest.mark.parametrize("length", [2, 5000])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(("zeros", "write"), WRITES.values(), ids=WRITES)
+def test_a_write_is_seen_whoever_makes_it(zeros, write, mode, length):
+    with mode():
+        cached, x = (
+            tensor_cache(lambda x: (x.tolist()[-1], {"zeros": zeros(length)})),
+            zeros(length),
+        )
+        first = cached(x)
+        assert cached(x) is first
+        write(first[1]["zeros"])
+        assert cached(x)[1]["zeros"].tolist() == [0] * length
+        write(x)
+        assert cached(x)[0] == 7
+
+
+@dataclasses.dataclass
+class Batch:
+    lengths: list
+
+
+def test_a_change_inside_a_container_or_to_a_shape_is_seen():
+    cached, batch = tensor_cache(repr), Batch([torch.zeros(1, 2), 0.0, np.ma.zeros(2)])
+    for change in (
+        lambda items: items[0].data.add_(1),
+        lambda items: setattr(items[0], "data", items[0].t()),
+        lambda items: items.__setitem__(1, -0.0),
+        lambda items: items[2].__setitem__(0, np.ma.masked),
+        list.clear,
+    ):
+        before = cached(batch)
+        change(batch.lengths)
+        assert cached(batch) == repr(batch) != before
+    assert cached(batch) is cached(batch)
+
+
+def test_what_the_cache_cannot_see_into_is_not_kept():
+    cycle = []
+    cycle.append(cycle)
+    tensors = [torch.zeros(1, device="meta"), torch.zeros(1).to_sparse(), np.array(["text"])]
+    for opaque in (types.SimpleNamespace(), hetra.Generator(), cycle, *tensors):
+        cached = fresh_results()
+        assert cached(opaque) is not cached(opaque)
+        cached = tensor_cache(lambda value=opaque: (value,))
+        assert cached() is not cached()
+
+
+def test_a_function_that_writes_its_argument_runs_each_time():
+    cached, x = tensor_cache(lambda x: x.fill(1)), np.zeros(1)
+    cached(x)
+    x.fill(0)
+    cached(x)
+    assert x[0] == 1
+
+
+def test_the_cache_does_not_wait_for_a_stream_and_sees_the_writes_queued_there():
+    cached, x, stream = tensor_cache(hetra.Tensor.clone), hetra.zeros(1), hetra.Stream()
+    with held(stream), stream:
+        first = cached(x)
+        assert cached(x) is first
+        hetra.fill(x, 1)
+        second = cached(x)
+    assert (first.item(), second.item()) == (0, 1)
+    with stream:
+        array = np.zeros(1, "f4")
+        imported = hetra.from_dlpack(array)
+        assert cached(imported).item() == 0
+        array[0] = 2
+        assert cached(imported).item() == 2
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu", torch.bfloat16),
+        lambda: torch.device("meta"),
+        hetra.autocast,
+    ],
+)
+def test_a_result_from_another_mode_is_not_used(mode):
+    cached, x = fresh_results(), torch.zeros(1)
+    outside = cached(x)
+    with mode():
+        assert cached(x) is cached(x) is not outside
+    assert cached(x) is outside
+
+
+def test_each_backward_pass_gets_a_graph_of_its_own():
+    weight, x = torch.ones(1, requires_grad=True), torch.full((1,), 3.0)
+    cached = tensor_cache(lambda x: x * weight)
+    with torch.no_grad():
+        cached(x)
+    for _ in range(2):
+        cached(x).backward()
+    assert weight.grad == 6
+
+
+@pytest.mark.parametrize(
+    ("value", "is_off"),
+    [("1", True), (" True\r", True), ("YES", True), ("on", True), ("False", False), (" ", False)],
+)
+def test_the_switch_has_its_usual_spellings(monkeypatch, value, is_off):
+    monkeypatch.setenv("HETRA_DISABLE_TENSOR_CACHE", value)
+    monkeypatch.setenv("HETRA_TENSOR_CACHE_SIZE", " 2\r")
+    settings = runpy.run_path(decorators.__file__)
+    assert settings["HETRA_DISABLE_TENSOR_CACHE"] is is_off
+    assert settings["HETRA_TENSOR_CACHE_SIZE"] == 2
+
+
+def test_a_switch_that_is_neither_on_nor_off_is_refused(monkeypatch):
+    monkeypatch.setenv("HETRA_DISABLE_TENSOR_CACHE", "maybe")
+    with pytest.raises(ValueError, match="HETRA_DISABLE_TENSOR_CACHE is 'maybe'"):
+        runpy.run_path(decorators.__file__)
 
 
 def test_the_cache_is_sized_and_disabled_by_the_environment_or_at_run_time(monkeypatch):
@@ -186,7 +321,18 @@ def test_the_current_version_is_that_of_the_functions_package(monkeypatch):
         guarded(old=1)
 
 
-def test_a_checkpoint_recomputes_with_hetras_random_and_autocast_state():
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+@pytest.mark.parametrize(
+    "decorate",
+    [
+        checkpoint,
+        checkpoint(use_reentrant=True),
+        lambda fn: functools.partial(checkpoint(fn), use_reentrant=False),
+        lambda fn: torch.compile(checkpoint(fn), backend="eager"),
+    ],
+    ids=["plain", "reentrant", "a keyword of the call", "compiled"],
+)
+def test_a_checkpoint_recomputes_with_hetras_random_and_autocast_state(decorate):
     seen = []
 
     def noisy(x, *, debug):
@@ -203,8 +349,39 @@ def test_a_checkpoint_recomputes_with_hetras_random_and_autocast_state():
         y.sum().backward()
         return x.grad.tolist(), hetra.rand(4).tolist()
 
-    assert gradient(checkpoint(noisy)) == gradient(noisy)
+    assert gradient(decorate(noisy)) == gradient(noisy)
     assert seen == ["bfloat16"] * 3
+
+
+def test_a_reentrant_checkpoint_first_runs_without_gradients():
+    function = checkpoint(lambda x: x * torch.is_grad_enabled())
+    x = torch.ones(1, requires_grad=True)
+    assert (function(x), function(x, use_reentrant=True)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "decorate",
+    [
+        tensor_cache,
+        input_guard,
+        input_guard(no_guard_contiguous=["y"]),
+        checkpoint,
+        checkpoint(use_reentrant=True),
+        require_version("numpy>=1"),
+        deprecate_kwarg("z", "9", "y"),
+        deprecate_kwarg("y", "2", current_version="1"),
+        deprecate_kwarg("y", "2"),
+    ],
+)
+def test_a_decorated_function_compiles_whole(decorate):
+    torch.compiler.reset()
+    layer = decorate(lambda x, y: (x * y).sin())
+    compiled = torch.compile(lambda x: layer(x.t(), y=x) * 2, backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        x = torch.rand(2, 2, requires_grad=True)
+        found, expected = compiled(x), (x.t() * x).sin() * 2
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (found, expected)))
 
 
 def test_with_hetras_tensors_a_checkpoint_is_recomputed_by_hand():

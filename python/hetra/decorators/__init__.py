@@ -19,12 +19,21 @@ __all__ = [
 
 
 def _cache_size() -> int:
-    text = os.environ.get("HETRA_TENSOR_CACHE_SIZE") or "4"
+    text = os.environ.get("HETRA_TENSOR_CACHE_SIZE", "").strip() or "4"
     if not text.isdecimal():
         raise ValueError(f"HETRA_TENSOR_CACHE_SIZE is {text!r}; it must be 0 or more")
     return int(text)
 
 
+def _is_on(name: str) -> bool:
+    text = os.environ.get(name, "").strip()
+    if text.lower() in ("1", "true", "yes", "on", "t", "y"):
+        return True
+    if text.lower() in ("0", "false", "no", "off", "f", "n", ""):
+        return False
+    raise ValueError(f"{name} is {text!r}; it must be 1, true, yes or on, or 0, false, no or off")
+
+
 # Both are read at each call, so they may be set at run time.
 HETRA_TENSOR_CACHE_SIZE = _cache_size()
-HETRA_DISABLE_TENSOR_CACHE = os.environ.get("HETRA_DISABLE_TENSOR_CACHE") == "1"
+HETRA_DISABLE_TENSOR_CACHE = _is_on("HETRA_DISABLE_TENSOR_CACHE")

@@ -1,4 +1,4 @@
-"""A cache that goes by which objects a function was given, not by their values."""
+"""A cache that goes by which objects a function was given, as long as they are unchanged."""
 
 import functools
 from collections.abc import Callable
@@ -6,29 +6,26 @@ from typing import NamedTuple, ParamSpec, TypeVar
 
 from hetra import decorators
 from hetra._checks import require_callable
-from hetra._core import autocast_dtype
-from hetra.decorators._tensors import version_of
+from hetra.decorators._fingerprint import of_modes, of_value
+from hetra.decorators._tensors import is_compiling
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 class _Entry(NamedTuple):
-    identity: object
-    versions: list[int | None]  # of the arguments, and then of the result's tensors
+    key: object
     arguments: list[object]  # kept, so that no other object can have their ids
+    arguments_fingerprint: object
     result: object
-
-
-def _versions(arguments: list[object], result: object) -> list[int | None]:
-    outputs = result if isinstance(result, tuple) else (result,)
-    return [version_of(value) for value in (*arguments, *outputs)]
+    result_fingerprint: object
 
 
 def tensor_cache(fn: Callable[P, R]) -> Callable[P, R]:
     """Keeps the last few results, oldest out first, by the identity of the arguments.
 
-    A result is not used once a tensor among the arguments, or its own, has a new version.
+    A result is used only while it, the arguments and the grad, inference and autocast modes are
+    unchanged. If a change to one of them could go unnoticed, the function is called each time.
     """
     require_callable(fn)
     # Replaced whole and never changed, so threads need no lock, which a fork could leave held.
@@ -39,19 +36,23 @@ def tensor_cache(fn: Callable[P, R]) -> Callable[P, R]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         nonlocal entries
         size = decorators.HETRA_TENSOR_CACHE_SIZE
-        if decorators.HETRA_DISABLE_TENSOR_CACHE or size <= 0:
+        if is_compiling() or decorators.HETRA_DISABLE_TENSOR_CACHE or size <= 0:
             return fn(*args, **kwargs)
         names = sorted(kwargs)
         arguments = [*args, *(kwargs[name] for name in names)]
-        identity = ([id(argument) for argument in arguments], names, autocast_dtype())
+        if (modes := of_modes()) is None or (before := of_value(arguments)) is None:
+            return fn(*args, **kwargs)
+        key = [id(argument) for argument in arguments], names, modes
         for entry in entries:
-            if entry.identity == identity and entry.versions == _versions(arguments, entry.result):
+            is_same_call = entry.key == key and entry.arguments_fingerprint == before
+            if is_same_call and entry.result_fingerprint == of_value(entry.result):
                 return entry.result  # type: ignore[return-value]
-        # Read first, so that a write during the call is a change too.
-        versions = [version_of(argument) for argument in arguments]
         result = fn(*args, **kwargs)
-        fresh = _Entry(identity, versions + _versions([], result), arguments, result)
-        entries = (*(entry for entry in entries if entry.identity != identity), fresh)[-size:]
+        others = [entry for entry in entries if entry.key != key]
+        # A function that writes to its arguments must do so again.
+        if of_value(arguments) == before and (fingerprint := of_value(result)) is not None:
+            others.append(_Entry(key, arguments, before, result, fingerprint))
+        entries = tuple(others[-size:])
         return result
 
     return wrapper

@@ -4,11 +4,18 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any, ParamSpec, TypeVar, overload
 
 from hetra._checks import require_callable, wrong_type
-from hetra.decorators._tensors import as_contiguous, device_name, hetra_device, is_torch_tensor
+from hetra._core import Tensor
+from hetra.decorators._tensors import (
+    as_contiguous,
+    device_name,
+    hetra_device,
+    is_compiling,
+    is_torch_tensor,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,16 +30,16 @@ def _choose_device(values: Iterable[object]) -> str | None:
     return devices[0] if devices else None
 
 
-def _enter_device(scope: ExitStack, values: list[Any]) -> None:
-    name = _choose_device(values)
-    if name is None:
-        return
-    if device := hetra_device(name):
-        scope.enter_context(device)
+def _torch_device(name: str, values: list[Any]) -> Any:
     for value in values:
         if is_torch_tensor(value) and str(value.device) == name:
-            scope.enter_context(sys.modules["torch"].accelerator.device_index(value.device.index))
-            return
+            return sys.modules["torch"].accelerator.device_index(value.device.index)
+    return nullcontext()
+
+
+def _hetra_device(name: str, values: list[Any]) -> Any:
+    is_traced = is_compiling() and not any(isinstance(value, Tensor) for value in values)
+    return (not is_traced and hetra_device(name)) or nullcontext()
 
 
 def _positions(fn: Callable[..., object], names: frozenset[str]) -> Callable[[int], bool]:
@@ -66,14 +73,20 @@ def input_guard(
     spared = frozenset(() if isinstance(no_guard_contiguous, bool) else no_guard_contiguous)
     is_spared = _positions(fn, spared)
 
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if no_guard_contiguous is not True:
+            args = tuple(x if is_spared(i) else as_contiguous(x) for i, x in enumerate(args))
+            kwargs = {k: x if k in spared else as_contiguous(x) for k, x in kwargs.items()}
+        return fn(*args, **kwargs)
+
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as scope:
-            _enter_device(scope, [*args, *kwargs.values()])
-            if no_guard_contiguous is not True:
-                args = tuple(x if is_spared(i) else as_contiguous(x) for i, x in enumerate(args))
-                kwargs = {k: x if k in spared else as_contiguous(x) for k, x in kwargs.items()}
-            return fn(*args, **kwargs)
+        values = [*args, *kwargs.values()]
+        name = _choose_device(values)
+        if name is None:
+            return call(args, kwargs)
+        with _torch_device(name, values), _hetra_device(name, values):
+            return call(args, kwargs)
 
     return wrapper
 

@@ -14,11 +14,9 @@ def as_contiguous(value: Any) -> Any:
     return value.contiguous() if isinstance(value, Tensor) or is_torch_tensor(value) else value
 
 
-def version_of(value: Any) -> int | None:
-    """None for what has none, as a tensor that was made in inference mode."""
-    if isinstance(value, Tensor):
-        return value.version
-    return value._version if is_torch_tensor(value) and not value.is_inference() else None
+def is_compiling() -> bool:
+    """Whether torch.compile is tracing the caller, which then cannot call the extension."""
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
 
 
 def device_name(value: Any) -> str | None:

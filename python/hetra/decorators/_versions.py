@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 from packaging.version import Version
 
 from hetra._checks import require_callable, wrong_type
-from hetra.decorators._tensors import as_contiguous
+from hetra.decorators._tensors import as_contiguous, is_compiling
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -121,10 +121,12 @@ def deprecate_kwarg(
 
     From `version` on it is silent, unless one of the flags says to warn or to raise ValueError.
     With both names the new one wins and it always warns, or raises if asked to. `current_version`
-    is by default that of the decorated function's own package.
+    is by default that of the decorated function's own package. Under torch.compile, where a warning
+    would break the graph, there is none.
     """
     removal = Version(version)
     given = None if current_version is None else Version(current_version)
+    may_raise = raise_if_greater_or_equal_version or raise_if_both_names
 
     def decide(has_both: bool, is_due: bool) -> Action:
         if (is_due and raise_if_greater_or_equal_version) or (has_both and raise_if_both_names):
@@ -144,21 +146,23 @@ def deprecate_kwarg(
 
     def decorator(fn: Callable[P, R]) -> Callable[P, R]:
         require_callable(fn)
-        # Not before the first use: a package may set its version after it imports its modules.
-        current = functools.cache(lambda: _package_version(fn) if given is None else given)
+        # Looked up at the first use: a package may set its version after it imports its modules.
+        current = given
 
         @functools.wraps(fn)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-            if old_name in kwargs:
-                has_both, is_due = new_name in kwargs, current() >= removal
+            nonlocal current
+            if old_name in kwargs and (may_raise or not is_compiling()):
+                current = current or _package_version(fn)
+                has_both, is_due = new_name in kwargs, current >= removal
                 action = decide(has_both, is_due)
                 message = explain(_name_of(inspect.unwrap(fn), args), has_both, is_due)
                 if action is Action.RAISE:
                     raise ValueError(message)
-                if action is not Action.NONE:
+                if action is not Action.NONE and not is_compiling():
                     warnings.warn(message, FutureWarning, stacklevel=_caller_level())
-                if new_name is not None:
-                    kwargs.setdefault(new_name, kwargs.pop(old_name))
+            if old_name in kwargs and new_name is not None:
+                kwargs.setdefault(new_name, kwargs.pop(old_name))
             return fn(*args, **kwargs)
 
         return wrapper
