@@ -8,26 +8,27 @@ bool py_init_autograd(PY_UNUSED PyObject *module) {
          (is_leaf_name = PyUnicode_InternFromString("is_leaf"));
 }
 
-static bool has_flag(PyObject *object, PyObject *name) {
-  PyObject *flag = PyObject_GetAttr(object, name);
+// False if it could not be had, as from a type that only resembles PyTorch's.
+static bool take_flag(PyObject *flag) {
   if (!flag) PyErr_Clear();
   bool is_set = flag == Py_True;
   Py_XDECREF(flag);
   return is_set;
 }
 
-bool py_check_autograd(const char *name, PyObject *object, py_access access) {
+bool py_torch_is_recording(void) {
   static PyObject *is_grad_enabled;
-  if (access == PY_SHARE || !py_is_torch(object) || !has_flag(object, requires_grad_name)) {
+  if (!is_grad_enabled) is_grad_enabled = py_import("torch", "is_grad_enabled");
+  return take_flag(is_grad_enabled ? PyObject_CallNoArgs(is_grad_enabled) : NULL);
+}
+
+bool py_check_autograd(const char *name, PyObject *object, py_access access) {
+  if (access == PY_SHARE || !py_is_torch(object) ||
+      !take_flag(PyObject_GetAttr(object, requires_grad_name))) {
     return true;
   }
-  if (access == PY_WRITE && has_flag(object, is_leaf_name)) return true;
-  if (!is_grad_enabled) is_grad_enabled = py_import("torch", "is_grad_enabled");
-  PyObject *enabled = is_grad_enabled ? PyObject_CallNoArgs(is_grad_enabled) : NULL;
-  if (!enabled) return false;
-  bool is_recorded = enabled == Py_True;
-  Py_DECREF(enabled);
-  return !is_recorded ||
+  if (access == PY_WRITE && take_flag(PyObject_GetAttr(object, is_leaf_name))) return true;
+  return !py_torch_is_recording() ||
          py_raise(hetra_fail(
              HETRA_ERROR_UNSUPPORTED,
              "Hetra's calls have no derivative, but %s requires grad; make the call under "

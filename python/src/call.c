@@ -12,6 +12,13 @@ static const hetra_view *view_at_hand(const py_call *call, PyObject *object) {
   return NULL;
 }
 
+// Asking once whether gradients are enabled spares inference a question for each tensor.
+static bool check_autograd(py_call *call, const char *name, PyObject *object, py_access access) {
+  if (call->is_recording < 0 || !py_is_torch(object)) return true;
+  if (!call->is_recording) call->is_recording = py_torch_is_recording() ? 1 : -1;
+  return call->is_recording < 0 || py_check_autograd(name, object, access);
+}
+
 bool py_borrow(py_call *call, const char *name, PyObject *object, py_access access,
                const hetra_view **view) {
   *view = NULL;
@@ -26,7 +33,8 @@ bool py_borrow(py_call *call, const char *name, PyObject *object, py_access acce
   if (own || at_hand) {
     *borrowed = own ? *hetra_tensor_view(own) : *at_hand;
     loan = (py_loan){Py_NewRef(object), .is_torch = !own};
-  } else if (!py_dlpack_borrow(name, object, access, borrowed, &loan)) {
+  } else if (!check_autograd(call, name, object, access) ||
+             !py_dlpack_borrow(name, object, access, borrowed, &loan)) {
     return false;
   }
   int32_t index = call->count++;
@@ -172,7 +180,9 @@ bool py_to_tensor(const char *name, PyObject *object, py_access access, hetra_te
   }
   hetra_view view;
   py_loan loan;
-  if (!py_dlpack_borrow(name, object, access, &view, &loan)) return false;
+  if (!py_check_autograd(name, object, access) ||
+      !py_dlpack_borrow(name, object, access, &view, &loan))
+    return false;
   bool ready = py_check(follow_producer(loan.producer)) &&
                py_torch_count_writes(&loan.owner, loan.is_torch && access == PY_WRITE);
   PyObject *kept = ready ? anchor(loan.owner, loan.is_torch) : NULL;

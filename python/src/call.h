@@ -33,10 +33,11 @@ typedef struct py_call {
   hetra_stream *producer;  // that library's
   hetra_stream *follower;  // which is to wait for the operation
   py_keep *keep;
-  bool uses_current;   // some tensor is only ready on Hetra's current stream
-  uint32_t producers;  // bit i is set if view i is of that library
-  uint32_t torch;      // if its owner is a PyTorch tensor
-  uint32_t written;    // if it is an output that the caller gave
+  bool uses_current;    // some tensor is only ready on Hetra's current stream
+  int8_t is_recording;  // 1 or -1 once autograd has been asked
+  uint32_t producers;   // bit i is set if view i is of that library
+  uint32_t torch;       // if its owner is a PyTorch tensor
+  uint32_t written;     // if it is an output that the caller gave
   int32_t count;
   PyObject *owners[PY_MAX_BORROWED];
   hetra_view views[PY_MAX_BORROWED];

@@ -272,8 +272,7 @@ static bool borrow(const char *name, PyObject *object, py_access access, hetra_v
                    name, hetra_error_message());
   }
   if (its.is_torch &&
-      !(check_torch_sign(name, object, view) && check_torch_storage(name, object, view) &&
-        py_check_autograd(name, object, access))) {
+      !(check_torch_sign(name, object, view) && check_torch_storage(name, object, view))) {
     return false;
   }
   if (!its.table || view->device.type == HETRA_DEVICE_CPU) return true;

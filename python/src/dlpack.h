@@ -23,6 +23,9 @@ bool py_is_torch(PyObject *object);
 // when its module is cast.
 PyObject *py_torch_storage(PyObject *tensor);
 
+// torch.is_grad_enabled() (autograd.c).
+bool py_torch_is_recording(void);
+
 // Tells autograd of a write to the PyTorch tensors whose bits are set in `which` (autograd.c).
 bool py_torch_count_writes(PyObject *const *tensors, uint32_t which);
 
