@@ -44,6 +44,11 @@ typedef struct hetra_transport {
   // should be finished, now or later: Hetra keeps its buffers until the last is, so one that never
   // is costs only that memory. May be NULL.
   void (*close)(void *context);
+
+  // Says that a group has failed because some rank was silent for `seconds`. That rank may never be
+  // heard from again, so a transport that waits for all ranks as the process exits should now give
+  // up after as long. May be NULL.
+  void (*timed_out)(void *context, double seconds);
 } hetra_transport;
 
 // Ends a transfer, whose buffer the transport may no longer touch. Any thread may call it, even

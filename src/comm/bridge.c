@@ -130,6 +130,8 @@ void hetra_bridge_tell_failure(hetra_bridge *bridge) {
   const hetra_segment *record = hetra_channel_failure_record(bridge->channel);
   if (record && !atomic_exchange(&bridge->told_failure, true)) {
     tell(bridge, HETRA_FRAME_FAILED, record);
+    hetra_link_report_failure(bridge->link, (hetra_status)record->failure_status,
+                              hetra_channel_timeout(bridge->channel));
   }
 }
 

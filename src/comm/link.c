@@ -84,6 +84,13 @@ hetra_status hetra_link_check(hetra_link *link, int32_t from, int32_t rank) {
                     hetra_error_message());
 }
 
+void hetra_link_report_failure(hetra_link *link, hetra_status status, int64_t timeout) {
+  if (status != HETRA_ERROR_TIMEOUT || !link->transport.timed_out) return;
+  hetra_lock_acquire(&link->lock);
+  link->transport.timed_out(link->transport.context, hetra_seconds(timeout));
+  hetra_lock_release(&link->lock);
+}
+
 // ---- Routes
 
 typedef struct hetra_route_tally {

@@ -79,6 +79,9 @@ void hetra_link_flush(hetra_link *link, uint64_t route);
 int32_t hetra_link_take(hetra_link *link, uint64_t route, hetra_frame_kind kind,
                         hetra_frame *frame);
 
+// Tells the transport if `status`, with which a group has failed, is that of this timeout.
+void hetra_link_report_failure(hetra_link *link, hetra_status status, int64_t timeout);
+
 // Fails if the link has, or has lost the peer, whom the message calls `rank`.
 HETRA_MUST_CHECK hetra_status hetra_link_check(hetra_link *link, int32_t peer, int32_t rank);
 

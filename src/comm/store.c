@@ -101,7 +101,7 @@ static hetra_status back_off(bootstrap *b) {
 }
 
 static void begin_wait(bootstrap *b, int64_t limit) {
-  b->deadline = hetra_now() + limit;
+  b->deadline = hetra_awake_time() + limit;
   b->pause = 200 * HETRA_MICROSECOND;
 }
 
@@ -111,7 +111,7 @@ static void note_failure(bootstrap *b, hetra_status status) {
   if (status == HETRA_OK || b->own.status) return;
   b->own.status = (int32_t)status;
   hetra_append(b->own.text, sizeof b->own.text, "%s", hetra_error_message());
-  b->deadline = hetra_min(b->deadline, hetra_now() + hetra_grace);
+  b->deadline = hetra_min(b->deadline, hetra_awake_time() + hetra_grace);
 }
 
 static hetra_status blame_self(const bootstrap *b, hetra_status status) {
@@ -128,6 +128,7 @@ static hetra_status read_entries(bootstrap *b, int32_t *absent, int32_t *count) 
   for (int32_t rank = 1; rank < seat->size; rank++) {
     entry e;
     HETRA_TRY(fetch(b, rank, &e, sizeof e));
+    hetra_awake_time();  // or a long pass would be taken for a suspension
     bool has_come = e.root_nonce == b->verdict.root_nonce;
     b->verdict.nonces[rank] = has_come ? e.nonce : 0;
     if (!has_come) absent[(*count)++] = rank;
@@ -157,7 +158,7 @@ static hetra_status await_entries(bootstrap *b) {
   for (;;) {
     HETRA_TRY(read_entries(b, absent, &count));
     if (!count) break;
-    if (hetra_now() >= b->deadline) {
+    if (hetra_awake_time() >= b->deadline) {
       note_failure(b, hetra_blame_absence(0, size, absent, count));
       break;
     }
@@ -171,7 +172,7 @@ static hetra_status await_entries(bootstrap *b) {
 static hetra_status await_departures(bootstrap *b) {
   begin_wait(b, hetra_grace);
   for (int32_t rank = 1; rank < b->forming.seat.size; rank++) {
-    while (b->verdict.nonces[rank] && hetra_now() < b->deadline) {
+    while (b->verdict.nonces[rank] && hetra_awake_time() < b->deadline) {
       entry e;
       HETRA_TRY(fetch(b, rank, &e, sizeof e));
       if (e.has_left || e.nonce != b->verdict.nonces[rank]) break;
@@ -214,7 +215,7 @@ static hetra_status await_verdict(bootstrap *b) {
       HETRA_TRY(blame_self(b, publish(b, &b->own, sizeof b->own)));
       b->pause = 200 * HETRA_MICROSECOND;
     }
-    if (hetra_now() >= b->deadline) return blame_absent_ranks(b);
+    if (hetra_awake_time() >= b->deadline) return blame_absent_ranks(b);
     HETRA_TRY(back_off(b));
   }
 }

@@ -124,5 +124,6 @@ hetra_status hetra_summit_conclude(hetra_summit *summit, hetra_status status) {
   hetra_header header = {.kind = HETRA_FRAME_REFUSAL, .notice.status = (int32_t)status};
   tell_all(summit, &header, hetra_error_message());
   hetra_link_flush(summit->link, summit->route);
+  hetra_link_report_failure(summit->link, status, summit->timeout);
   return status;
 }

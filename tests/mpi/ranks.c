@@ -92,6 +92,27 @@ static void lose_a_rank(const char *scene) {
   hetra_group_release(group);
 }
 
+// Rank 1 goes silent for good, before a call or before a second group forms.
+static void lose_touch(bool is_forming) {
+  hetra_group *group = whole_job(), *second = NULL;
+  must(hetra_barrier(group, NULL));
+  hetra_group_options brief = {sizeof brief, .timeout_seconds = 0.3};
+  must(hetra_group_set_timeout(group, brief.timeout_seconds));
+  if (is_forming) hetra_group_release(group);
+  if (rank == 1) pause();
+  report("next call",
+         is_forming ? hetra_group_create(&brief, &second) : hetra_barrier(group, NULL));
+}
+
+// With no failure, a rank's exit waits for another's own work, for longer than the timeout.
+static void work_on_alone(void) {
+  hetra_group *group = whole_job();
+  must(hetra_group_set_timeout(group, 0.1));
+  if (rank == 1) usleep(700000);
+  report("work", HETRA_OK);
+  hetra_group_release(group);
+}
+
 #if defined(WITH_MPI)
 // Only the main thread may call MPI, and a group outlives it.
 static void hand_over(void) {
@@ -155,6 +176,10 @@ int main(int argc, char **argv) {
   if (*argv[2] != '-') setenv("HETRA_HOST", (char[]){argv[2][rank], 0}, 1);
   if (!strcmp(argv[1], "everything")) {
     everything();
+  } else if (strstr(argv[1], "silent")) {
+    lose_touch(!strcmp(argv[1], "silent-forming"));
+  } else if (!strcmp(argv[1], "works-on")) {
+    work_on_alone();
 #if defined(WITH_MPI)
   } else if (!strcmp(argv[1], "hand-over")) {
     hand_over();

@@ -101,6 +101,20 @@ def test_the_launcher_ends_a_job_whose_remote_rank_dies(mpirun, mpi, scene):
 
 
 @each_mpi
+@pytest.mark.parametrize("scene", ["silent", "silent-forming"])
+def test_a_process_exits_after_a_remote_rank_has_timed_out(mpirun, mpi, scene):
+    result = mpirun(mpi, scene, "ab")
+    assert_all_say(result, [0], "next call: rank 0 ")
+    assert "exiting without MPI_Finalize" in result.stderr
+
+
+def test_a_process_that_exits_lets_a_remote_rank_finish_its_own_work(mpirun):
+    result = mpirun("mpich", "works-on", "ab")
+    assert_all_say(result, range(2), "work: ok")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@each_mpi
 def test_a_module_is_refused_under_the_other_launcher(mpirun, mpi):
     result = mpirun(mpi, "everything", "--", wrapper=SPREAD, env={"HETRA_TRANSPORT": OTHER[mpi]})
     assert "share no memory" in result.stdout

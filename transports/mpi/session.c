@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <link.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -18,7 +19,7 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int thread_level;
 static bool has_ended;
-static void (*end_hook)(void);
+static bool (*end_hook)(void);
 static pid_t starter;  // the process in which the module started MPI, if it did
 
 void session_lock(void) { pthread_mutex_lock(&lock); }
@@ -111,7 +112,16 @@ static void finalize(int exit_status, void *unused) {
   (void)unused;
   int is_finalized;
   MPI_Finalized(&is_finalized);
-  if (exit_status == 0 && getpid() == starter && !is_finalized) MPI_Finalize();
+  if (exit_status != 0 || getpid() != starter || is_finalized) return;
+  session_lock();
+  bool have_all_answered = !end_hook || end_hook();
+  session_unlock();
+  if (have_all_answered) {
+    MPI_Finalize();
+  } else {
+    fputs("hetra: exiting without MPI_Finalize, since a rank that timed out is still silent\n",
+          stderr);
+  }
 }
 
 static hetra_status start_mpi(const hetra_transport_request *request) {
@@ -131,7 +141,7 @@ static hetra_status start_mpi(const hetra_transport_request *request) {
 }
 
 // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF.
-static hetra_status watch_for_end(void (*at_end)(void)) {
+static hetra_status watch_for_end(bool (*at_end)(void)) {
   if (end_hook) return HETRA_OK;
   int key;
   HETRA_TRY(session_check("MPI_Comm_create_keyval",
@@ -174,7 +184,7 @@ static hetra_status find_ranks(const hetra_transport_request *request, MPI_Comm 
                     request->size, size);
 }
 
-hetra_status session_begin(const hetra_transport_request *request, void (*at_end)(void),
+hetra_status session_begin(const hetra_transport_request *request, bool (*at_end)(void),
                            MPI_Comm *communicator) {
   HETRA_TRY(check_library());
   if (!request->communicator) HETRA_TRY(check_launcher());

@@ -17,9 +17,10 @@ void session_lock(void);
 void session_unlock(void);
 
 // Starts MPI unless the program has, and gives the communicator that the request means. `at_end`
-// runs, with the lock held, as MPI is being finalised.
+// runs, with the lock held, as MPI is being finalised or is about to be, and says whether all ranks
+// have answered.
 HETRA_MUST_CHECK hetra_status session_begin(const hetra_transport_request *request,
-                                            void (*at_end)(void), MPI_Comm *communicator);
+                                            bool (*at_end)(void), MPI_Comm *communicator);
 
 // Why this thread may not call MPI, or NULL if it may.
 const char *session_obstacle(void);

@@ -3,7 +3,8 @@
 // MPI must not be left with messages that nobody receives: a later communicator could get them, and
 // finalising may crash. So a rank that closes ends each pipe with an empty message, and discards
 // what comes until it has its peers'. That goes on at later openings and closings, and is waited
-// for only when MPI is finalised, which waits for all ranks anyway.
+// for only when MPI is finalised, which waits for all ranks anyway. That wait has no limit,
+// since a rank may have work of its own to finish, unless a rank has timed out.
 #include <hetra/backend.h>
 #include <stdlib.h>
 #include <time.h>
@@ -18,7 +19,8 @@ typedef struct connection {
   struct connection *next;
   MPI_Comm communicator;  // MPI_COMM_NULL once it has been drained
   int rank, size;
-  int failure;  // of MPI_Testsome
+  int failure;          // of MPI_Testsome
+  bool is_duplicating;  // by requests[0], which cannot be cancelled and writes to `communicator`
   bool is_closed;
   MPI_Request requests[MOST_PIPES];
   struct {
@@ -32,6 +34,7 @@ typedef struct connection {
 } connection;
 
 static connection *connections;
+static double exit_timeout;  // of the last timeout, or 0 if ranks have connected since
 
 // ---- Transfers
 
@@ -107,9 +110,18 @@ static hetra_status progress(void *context) {
 
 // ---- Closing
 
+static hetra_status test_duplication(connection *c) {
+  int is_done = 0;
+  HETRA_TRY(session_check("MPI_Test", MPI_Test(&c->requests[0], &is_done, MPI_STATUS_IGNORE)));
+  if (is_done) MPI_Comm_set_errhandler(c->communicator, MPI_ERRORS_RETURN);
+  c->is_duplicating = !is_done;
+  return HETRA_OK;
+}
+
 // Does what it can without waiting, and returns whether that was all.
 static bool drain(connection *c) {
   static char waste[128 << 10];
+  if (c->is_duplicating && (test_duplication(c) != HETRA_OK || c->is_duplicating)) return false;
   if (c->communicator == MPI_COMM_NULL) return true;
   collect(c);
   bool is_done = true;
@@ -127,7 +139,8 @@ static void sweep(void) {
   bool may_call = !session_obstacle();
   for (connection **link = &connections; *link;) {
     connection *c = *link;
-    if (c->is_closed && (may_call ? drain(c) : c->communicator == MPI_COMM_NULL)) {
+    bool is_drained = !c->is_duplicating && c->communicator == MPI_COMM_NULL;
+    if (c->is_closed && (may_call ? drain(c) : is_drained)) {
       *link = c->next;
       free(c);
     } else {
@@ -143,9 +156,11 @@ static void close_connection(void *context) {
   session_unlock();
 }
 
-// Sleeps for longer once a wait has proved to be long.
-static void nap(double waited) {
-  nanosleep(&(struct timespec){.tv_nsec = waited < 1 ? 50000 : 2000000}, NULL);
+static void note_timeout(void *context, double seconds) {
+  (void)context;
+  session_lock();
+  exit_timeout = seconds;
+  session_unlock();
 }
 
 static double now(void) {
@@ -154,31 +169,44 @@ static double now(void) {
   return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
+typedef struct stopwatch {
+  double looked, waited;
+} stopwatch;
+
+// Sleeps for longer once a wait has proved to be long.
+static void nap(stopwatch *watch) {
+  nanosleep(&(struct timespec){.tv_nsec = watch->waited < 1 ? 50000 : 2000000}, NULL);
+  // A gap of many naps is time for which the job was suspended, and is nobody's lateness.
+  double gap = now() - watch->looked;
+  watch->looked += gap;
+  if (gap < 0.2) watch->waited += gap;
+}
+
 // Groups that are still in use are drained too, which tells their peers not to wait for this rank.
-static void drain_all(void) {
-  for (double began = now();; nap(now() - began)) {
-    bool is_done = true;
-    for (connection *c = connections; c; c = c->next) is_done &= drain(c);
-    if (is_done) break;
+// Returns false if it gave up.
+static bool drain_all(void) {
+  bool is_done = false;
+  for (stopwatch watch = {now()}; !is_done && (!exit_timeout || watch.waited < exit_timeout);) {
+    is_done = true;
+    // A duplication that the other ranks never began would never end.
+    for (connection *c = connections; c; c = c->next) {
+      is_done &= drain(c) || (c->is_duplicating && !exit_timeout);
+    }
+    if (!is_done) nap(&watch);
   }
   sweep();
+  return is_done;
 }
 
 // ---- Connecting
 
-// Duplication cannot be cancelled, so after a failure MPI may write to `c` at any time.
-static hetra_status await(const hetra_transport_request *request, const connection *c,
-                          MPI_Request *operation) {
-  for (double waited = 0, looked = now(), asked = looked;;) {
-    int is_done = 0;
-    HETRA_TRY(session_check("MPI_Test", MPI_Test(operation, &is_done, MPI_STATUS_IGNORE)));
-    if (is_done) return HETRA_OK;
+static hetra_status await_duplication(const hetra_transport_request *request, connection *c) {
+  stopwatch watch = {now()};
+  for (double asked = watch.looked;;) {
+    HETRA_TRY(test_duplication(c));
+    if (!c->is_duplicating) return HETRA_OK;
     session_unlock();
-    nap(waited);
-    // A gap of many naps is time for which the job was suspended, and is nobody's lateness.
-    double gap = now() - looked;
-    looked += gap;
-    if (gap < 0.2) waited += gap;
+    nap(&watch);
     bool asks = request->interrupt && now() - asked >= 0.05;
     bool is_interrupted = asks && request->interrupt(request->interrupt_context);
     if (asks) asked = now();
@@ -187,7 +215,8 @@ static hetra_status await(const hetra_transport_request *request, const connecti
       return hetra_fail(HETRA_ERROR_INTERRUPTED,
                         "rank %d was interrupted while waiting for its peers", c->rank);
     }
-    if (waited >= request->timeout_seconds) {
+    if (watch.waited >= request->timeout_seconds) {
+      exit_timeout = request->timeout_seconds;
       return hetra_fail(HETRA_ERROR_TIMEOUT,
                         "rank %d timed out forming a group of %d: some rank of the MPI "
                         "communicator did not join",
@@ -211,14 +240,19 @@ static hetra_status open_connection(const hetra_transport_request *request, conn
                       HETRA_MAX_GROUP_SIZE);
   }
   for (int pipe = 0; pipe < MOST_PIPES; pipe++) c->requests[pipe] = MPI_REQUEST_NULL;
-  *opened = c;  // kept even after a failure: see await
-  MPI_Request *operation = &c->requests[0];
-  HETRA_TRY(session_check("MPI_Comm_idup", MPI_Comm_idup(original, &c->communicator, operation)));
-  HETRA_TRY(await(request, c, operation));
-  MPI_Comm_set_errhandler(c->communicator, MPI_ERRORS_RETURN);
+  hetra_status status =
+      session_check("MPI_Comm_idup", MPI_Comm_idup(original, &c->communicator, &c->requests[0]));
+  if (status != HETRA_OK) {
+    free(c);
+    return status;
+  }
+  c->is_duplicating = true;
+  status = await_duplication(request, c);
+  if (status == HETRA_OK) exit_timeout = 0;
+  c->is_closed = status != HETRA_OK;
   c->next = connections;
-  connections = c;
-  return HETRA_OK;
+  *opened = connections = c;
+  return status;
 }
 
 static hetra_status connect_ranks(const hetra_transport_request *request,
@@ -235,6 +269,7 @@ static hetra_status connect_ranks(const hetra_transport_request *request,
   transport->receive = start_receive;
   transport->progress = progress;
   transport->close = close_connection;
+  transport->timed_out = note_timeout;
   return HETRA_OK;
 }
 
