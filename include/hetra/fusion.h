@@ -31,8 +31,8 @@ typedef struct hetra_fusion {
   hetra_algorithm algorithm;
   // Each rank keeps the residual of only the rows that hetra_workspace_owned_rows gives it: the
   // norm's residual_in and residual_out are [those rows, hidden]. The other outputs are whole on
-  // every rank, so all need the same gamma, eps, weight bias and scale factor. `algorithm` is
-  // ignored. Without a norm this means nothing.
+  // every rank, so ranks whose gamma, eps, weight bias or scale factor differ get
+  // HETRA_ERROR_MISMATCH. `algorithm` is ignored. Without a norm this means nothing.
   bool sharded_residual;
   const hetra_moe *moe;      // makes this rank's partial sums, and `input` is then ignored
   const hetra_quant *quant;  // quantises the norm's rows, and needs one

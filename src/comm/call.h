@@ -14,6 +14,9 @@ typedef struct hetra_call {
   hetra_status (*body)(hetra_channel *channel, const struct hetra_call *call);
   // Gives up what the call holds, once, whether it ran or was refused. May be NULL.
   void (*release)(const struct hetra_call *call);
+  // Hashes the arguments that are in neither the description nor the operands, for a team's threads
+  // to compare. May be NULL.
+  uint64_t (*hash_options)(const struct hetra_call *call);
   // A team may run the body in several lanes at once. It must follow from the description.
   bool is_divisible;
   bool has_more;  // it is a part, and keeps the channel for the next

@@ -1,6 +1,7 @@
 #include "comm/description.h"
 
 #include "base/error.h"
+#include "base/process.h"
 #include "hetra/fusion.h"
 
 static const char *name_of(hetra_collective collective) {
@@ -29,6 +30,16 @@ const char *hetra_operator_name(hetra_operator combiner) {
   return (uint32_t)combiner < HETRA_COUNT_OF(names) ? names[combiner] : "unknown operator";
 }
 
+hetra_description hetra_description_with(const hetra_description *call,
+                                         const hetra_norm_parameters *parameters) {
+  const float scalars[] = {parameters->eps, parameters->weight_bias, parameters->scale_factor};
+  uint64_t seed = hetra_hash(HETRA_HASH_START, scalars, sizeof scalars);
+  hetra_description full = *call;
+  full.checksum =
+      hetra_checksum(seed, parameters->gamma, parameters->length, parameters->element_size);
+  return full;
+}
+
 #define APPEND(...) hetra_append(out.text, sizeof out.text, __VA_ARGS__)
 
 static hetra_description_text with_stages(hetra_description_text out,
@@ -46,9 +57,9 @@ static hetra_description_text with_stages(hetra_description_text out,
     case HETRA_QUANT_NVFP4: APPEND(", NVFP4 in layout %d", call->layout); break;
     default: break;
   }
-  float factor;
-  memcpy(&factor, &call->factor_bits, sizeof factor);
-  if (call->factor_bits) APPEND(", scale factor %.9g", (double)factor);
+  if (call->checksum) {
+    APPEND(", checksum %08" PRIx32 " of gamma, eps, weight bias and scale factor", call->checksum);
+  }
   APPEND(")");
   return out;
 }

@@ -2,7 +2,7 @@
 #ifndef HETRA_COMM_DESCRIPTION_H
 #define HETRA_COMM_DESCRIPTION_H
 
-#include "base/common.h"
+#include "base/checksum.h"
 #include "hetra/operator.h"
 
 typedef enum hetra_collective {
@@ -50,9 +50,9 @@ typedef struct hetra_description {
   uint8_t layout;    // a hetra_scale_layout
   uint16_t traits;   // bits whose meaning is the collective's
   union {
-    int32_t root;          // or a message's peer
-    int32_t refusal;       // the status with which a workspace was refused
-    uint32_t factor_bits;  // a sharded all-reduce's f32 scale factor, once it runs on the CPU
+    int32_t root;       // or a message's peer
+    int32_t refusal;    // the status with which a workspace was refused
+    uint32_t checksum;  // of a sharded all-reduce's parameters, once the stream has reached it
   };
   union {
     int32_t group_size;  // a quantiser's
@@ -95,11 +95,23 @@ static inline bool hetra_same_data(const hetra_description *a, const hetra_descr
   return a->dtype == b->dtype && a->rows == b->rows && a->columns == b->columns;
 }
 
+// A row's owner normalises and quantises it for all, so sharded ranks must agree on these. Two of
+// them lie in the caller's memory, and are only known in stream order.
+typedef struct hetra_norm_parameters {
+  hetra_strip gamma;
+  int64_t length, element_size;  // of gamma
+  float eps, weight_bias, scale_factor;
+} hetra_norm_parameters;
+
+// `call` with their checksum.
+hetra_description hetra_description_with(const hetra_description *call,
+                                         const hetra_norm_parameters *parameters);
+
 // Such as "maximum". The string is static.
 const char *hetra_operator_name(hetra_operator combiner);
 
 typedef struct hetra_description_text {
-  char text[192];
+  char text[256];
 } hetra_description_text;
 
 HETRA_COLD hetra_description_text hetra_describe(const hetra_description *call);

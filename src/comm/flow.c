@@ -125,13 +125,18 @@ static hetra_status borrow(hetra_flow *flow) {
   return HETRA_OK;
 }
 
+void hetra_flow_post_terms(hetra_flow *flow) {
+  hetra_channel *channel = flow->channel;
+  if (flow->awaits_loans) hetra_channel_set_note(channel, flow->job->loan);
+  if (flow->lenders < channel->size) hetra_channel_post(channel);
+}
+
 hetra_status hetra_flow_await_terms(hetra_flow *flow) {
   hetra_channel *channel = flow->channel;
   if (flow->lenders == channel->size) return HETRA_OK;
-  if (!flow->awaits_loans) return hetra_channel_exchange(channel);
+  if (!flow->awaits_loans) return hetra_channel_wait(channel);
   flow->awaits_loans = false;
-  hetra_channel_set_note(channel, flow->job->loan);
-  HETRA_TRY(hetra_channel_exchange(channel));
+  HETRA_TRY(hetra_channel_wait(channel));
   return borrow(flow);
 }
 

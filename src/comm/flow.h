@@ -44,7 +44,9 @@ void hetra_flow_offer_residual(const hetra_flow *flow);
 // Takes the lines that hold them, where slots swap.
 void hetra_flow_claim_residual(const hetra_flow *flow);
 
-// Waits for the terms that are offered to this rank, which takes no step if all are lent.
+// Posts this rank's offers, and waits for the terms that are offered to it. They take no step if
+// all are lent.
+void hetra_flow_post_terms(hetra_flow *flow);
 HETRA_MUST_CHECK hetra_status hetra_flow_await_terms(hetra_flow *flow);
 
 #define HETRA_NOTHING_NEXT ((hetra_range){0, 0})

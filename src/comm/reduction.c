@@ -10,6 +10,18 @@
 // Between two ranks a second step costs less than sending a longer row's residual.
 #define LARGEST_SWAPPED_RESIDUAL 3072
 
+hetra_description hetra_reduction_with_checksum(const hetra_reduction *job) {
+  const hetra_row *norm = &job->stages;
+  hetra_norm_parameters parameters = {
+      norm->gamma,
+      job->input.length,
+      hetra_element_size(norm->gamma_dtype),
+      norm->eps,
+      norm->weight_bias,
+      job->quant.options.format ? hetra_quant_rows_factor(&job->quant) : 0};
+  return hetra_description_with(&job->call.description, &parameters);
+}
+
 static hetra_status run(hetra_channel *channel, const hetra_call *call) {
   const hetra_reduction *job = (const hetra_reduction *)call;
   // Every lane reads the whole map before its first step, so none writes if an index is bad.
@@ -18,15 +30,12 @@ static hetra_status run(hetra_channel *channel, const hetra_call *call) {
     return hetra_channel_fail(
         channel, HETRA_FAIL(status, "on rank %d, %s", channel->rank, hetra_error_message()));
   }
-  // An owner quantises its rows for all, so the ranks compare the factor, which is only now known.
-  hetra_description with_factor;
-  if (job->sharded && job->quant.options.format) {
-    float factor = hetra_quant_rows_factor(&job->quant);
-    with_factor = call->description;
-    memcpy(&with_factor.factor_bits, &factor, sizeof factor);
-    hetra_channel_begin(channel, call->sequence, &with_factor);
-  }
   bool owners_finish = job->sharded && call->description.algorithm == HETRA_ALGORITHM_TWO_SHOT;
+  hetra_description with_checksum;
+  if (job->sharded && !owners_finish) {
+    with_checksum = hetra_reduction_with_checksum(job);
+    hetra_channel_begin(channel, call->sequence, &with_checksum);
+  }
   HETRA_TRY(owners_finish ? hetra_reduce_sharded(channel, job) : hetra_reduce_whole(channel, job));
   if (job->quant.options.format && channel->lane == 0) hetra_quant_rows_pad(&job->quant);
   return HETRA_OK;
@@ -73,11 +82,20 @@ static bool is_worth_streaming(const hetra_reduction *job, int64_t bytes) {
   return job->residual_out.data && norm != job->input.data && norm != job->residual_in.data;
 }
 
+static uint64_t hash_options(const hetra_call *call) {
+  const hetra_reduction *job = (const hetra_reduction *)call;
+  const hetra_quantizer *quant = &job->quant.options;
+  const float scalars[] = {job->stages.eps, job->stages.weight_bias,
+                           quant->format ? quant->scale_value : 0};
+  return hetra_hash(HETRA_HASH_START, scalars, sizeof scalars);
+}
+
 // All but the stages.
 static void lay_out(hetra_reduction *job, hetra_group *group, const hetra_description *description,
                     const hetra_view *input, const hetra_view *output) {
   int64_t size = hetra_element_size(input->dtype);
-  job->call = (hetra_call){group, *description, .body = run, .is_divisible = true};
+  job->call = (hetra_call){group, *description, .body = run, .hash_options = hash_options,
+                           .is_divisible = true};
   job->stages = (hetra_row){.dtype = input->dtype, .combiner = description->combiner};
   job->sharded = job->mixes = false;
   job->quant.options.format = 0;

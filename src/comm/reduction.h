@@ -43,6 +43,9 @@ HETRA_MUST_CHECK hetra_status hetra_reduction_submit_plain(hetra_group *group,
                                                            hetra_operator combiner,
                                                            hetra_stream *stream);
 
+// A sharded call's description, with the checksum of its parameters as they are now.
+hetra_description hetra_reduction_with_checksum(const hetra_reduction *job);
+
 // A lane's steps: every rank finishing every row, and each finishing only its own.
 HETRA_MUST_CHECK hetra_status hetra_reduce_whole(hetra_channel *channel,
                                                  const hetra_reduction *job);

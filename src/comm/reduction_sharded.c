@@ -14,6 +14,7 @@ typedef struct plane {
 
 typedef struct schedule {
   hetra_flow flow;
+  hetra_description with_checksum;
   int64_t batch;  // the most rows in one
   int64_t done;   // rows that each rank has had in earlier batches
   int64_t result_bytes;
@@ -56,13 +57,18 @@ static hetra_range next_offer(const schedule *s, int32_t rank) {
 
 static hetra_status sum_batch(schedule *s) {
   hetra_flow *flow = &s->flow;
-  const hetra_channel *channel = flow->channel;
+  hetra_channel *channel = flow->channel;
   int64_t length = flow->job->input.length;
   for (int64_t summed = 0; summed < s->batch * length; summed += flow->share) {
     for (int32_t peer = 0; peer < channel->size; peer++) {
       hetra_flow_offer(flow, peer, part_of(s, peer, length, summed, flow->share));
     }
+    hetra_flow_post_terms(flow);
+    // The checksum is taken while the first terms cross, and is compared in the next step.
+    bool is_first = channel->lane == 0 && s->done == 0 && summed == 0;
+    if (is_first) s->with_checksum = hetra_reduction_with_checksum(flow->job);
     HETRA_TRY(hetra_flow_await_terms(flow));
+    if (is_first) hetra_channel_begin(channel, channel->sequence, &s->with_checksum);
     hetra_range own = part_of(s, channel->rank, length, summed, flow->share);
     hetra_flow_sum(flow, own, HETRA_NOTHING_NEXT);
     hetra_flow_finish_rows(flow, own);

@@ -15,6 +15,7 @@ static hetra_status one_shot(hetra_flow *flow, hetra_range piece, hetra_range ne
   const hetra_reduction *job = flow->job;
   hetra_flow_offer(flow, HETRA_EVERY_PEER, piece);
   if (job->sharded) hetra_flow_offer_residual(flow);
+  hetra_flow_post_terms(flow);
   HETRA_TRY(hetra_flow_await_terms(flow));
   if (job->sharded && !job->owned.count) hetra_flow_claim_residual(flow);
   hetra_flow_sum(flow, piece, next);
@@ -35,6 +36,7 @@ static hetra_status two_shot(hetra_flow *flow, hetra_range piece, hetra_range ne
   for (int32_t peer = 0; peer < channel->size; peer++) {
     hetra_flow_offer(flow, peer, share_of(flow, piece, peer));
   }
+  hetra_flow_post_terms(flow);
   HETRA_TRY(hetra_flow_await_terms(flow));
   hetra_flow_sum_for_all(flow, share_of(flow, piece, channel->rank));
   HETRA_TRY(hetra_channel_exchange(channel));

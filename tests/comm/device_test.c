@@ -161,7 +161,7 @@ static void larger_and_larger(member *self) {
   int64_t peak = 0;
   assert_ok(hetra_pinned_allocator(device_of(self), &pinned));
   assert_ok(hetra_memory_statistic(pinned, "requested_bytes.all.peak", &peak));
-  assert_in_range(peak, 1, self->size * (8 << 20));
+  assert_in_range(peak, 1, self->size * ((8 << 20) + 8192));  // and a copy of gamma
   hetra_tensor_release(tensor);
   hetra_workspace_release(workspace);
 }
@@ -388,6 +388,27 @@ static void run_short(member *self) {
 }
 
 TEST(a_call_with_no_room_to_stage_can_be_made_again) { run_on(KERNELS, (job){run_short, 2}); }
+
+static void differ_in_gamma(member *self) {
+  hetra_workspace *workspace = new_workspace(self, NULL);
+  hetra_stream *stream = own_stream(self);
+  operands data = new_operands(self, 3, 40, true);
+  data.memory[GAMMA][39] += (float)self->rank;
+  hetra_status made = fuse(self, workspace, &data, 0, stream);
+  hetra_status ran = hetra_stream_synchronize(stream);
+  assert_fails(ran == HETRA_OK ? made : ran, HETRA_ERROR_MISMATCH, "sharded", "of gamma");
+  hetra_stream_release(stream);
+  free_operands(&data);
+  hetra_workspace_release(workspace);
+}
+
+TEST(sharded_ranks_whose_gammas_differ_are_a_mismatch) {
+  run_on(KERNELS, (job){differ_in_gamma, 2});
+}
+
+TEST(sharded_ranks_that_read_each_others_memory_compare_their_gammas_too) {
+  run_on(PEER_MEMORY, (job){differ_in_gamma, 2});
+}
 
 static void stray_index(member *self) {
   operands data = new_operands(self, 1, 4, true);

@@ -363,29 +363,42 @@ TEST(ranks_that_disagree_about_a_stage_are_shown_how) {
   FOR_EACH (about, quarrels) run_ranks((job){disagree, 2, .context = about});
 }
 
-static problem *with_own_scale_factor(const member *self, hetra_pattern pattern, recipe from) {
-  from = recipe_for(pattern, from);
-  from.quant.scale_value = self->rank ? 0.25F : 1.5F;
-  return problem_create(from, self->rank, self->size);
-}
+typedef enum parameter { SCALE_FACTOR, GAMMA, EPS, WEIGHT_BIAS, PARAMETERS } parameter;
 
-static void differ_in_scale_factor(member *self) {
-  int64_t tokens = *(int64_t *)self->context;
-  hetra_pattern pattern = tokens % 2 ? FP8 : FP4;
+typedef struct difference {
+  parameter which;
+  int64_t tokens;
+} difference;
+
+static void differ_in_a_parameter(member *self) {
+  const difference *plan = self->context;
+  hetra_pattern pattern = plan->which != SCALE_FACTOR ? NORM : plan->tokens % 2 ? FP8 : FP4;
+  bool is_odd = self->rank == self->size - 1;
   assert_ok(hetra_group_start_team(self->group, 2));
-  problem *call = with_own_scale_factor(self, pattern, (recipe){HETRA_F32, 2, 32});
-  assert_ok(call_as(self, pattern, call));
-  problem_finish(call, pattern);
+  recipe from =
+      recipe_for(pattern, (recipe){HETRA_F32, plan->tokens, 16 * (plan->tokens < 3 ? 47 : 65)});
+  from.quant.scale_value = is_odd && plan->which == SCALE_FACTOR ? 0.25F : 1.5F;
+  from.zero_eps = is_odd && plan->which == EPS;
+  from.weight_bias = is_odd && plan->which == WEIGHT_BIAS;
+  check_pattern(self, pattern, from);
 
-  call = with_own_scale_factor(self, pattern, (recipe){HETRA_F32, tokens, 1024, .sharded = true});
-  assert_fails(call_as(self, pattern, call), HETRA_ERROR_MISMATCH, "scale factor 0.25",
-               "scale factor 1.5");
-  problem_abandon(call);
+  from.sharded = true;
+  problem *call = problem_create(from, self->rank, self->size);
+  float *gamma = hetra_view_address(call->norm.gamma);
+  if (is_odd && plan->which == GAMMA) gamma[from.hidden - 1] += 1;
+  assert_fails(call_as(self, pattern, call), HETRA_ERROR_MISMATCH,
+               "of gamma, eps, weight bias and scale factor");
+  problem_destroy(call);
   meet(self);
 }
 
-TEST(ranks_may_differ_in_their_scale_factors_unless_they_share_out_the_rows) {
+TEST(ranks_may_differ_in_their_parameters_unless_they_share_out_the_rows) {
   int64_t tokens[] = {1, 2, 33};  // one step, two, and two lanes
-  FOR_EACH (each, tokens) run_ranks((job){differ_in_scale_factor, 2, .context = each});
-  run_ranks((job){differ_in_scale_factor, 2, .context = &tokens[1], .hosts = "ab"});
+  for (parameter which = 0; which < PARAMETERS; which++) {
+    FOR_EACH (each, tokens) {
+      run_ranks((job){differ_in_a_parameter, 2, .context = &(difference){which, *each}});
+    }
+    run_ranks((job){differ_in_a_parameter, 3, .context = &(difference){which, 33}});
+    run_ranks((job){differ_in_a_parameter, 2, .context = &(difference){which, 2}, .hosts = "ab"});
+  }
 }

@@ -17,13 +17,24 @@ static const header *header_from(const hetra_channel *channel, int32_t peer) {
   return (const header *)hetra_channel_inbox(channel, peer);
 }
 
+static hetra_status exchange(hetra_channel *channel, const hetra_meeting_task *task) {
+  if (!task->compares || !channel->opening) return hetra_channel_exchange(channel);
+  hetra_norm_parameters parameters = task->parameters;
+  if (task->scale_factor) parameters.scale_factor = *task->scale_factor;
+  hetra_description with_checksum = hetra_description_with(channel->call, &parameters);
+  channel->call = &with_checksum;
+  hetra_status status = hetra_channel_exchange(channel);
+  channel->call = &task->call.description;
+  return status;
+}
+
 // Leaves in `ours` whether any rank has more, and whether all are closing.
 static hetra_status step(hetra_channel *channel, const hetra_meeting_task *task, header *ours) {
   ours->fabric = task->fabric ? task->fabric->serial : 0;
   ours->loan = task->loan;
   *(header *)hetra_channel_outbox(channel) = *ours;
   hetra_channel_address(channel, HETRA_EVERY_PEER, 0, sizeof *ours);
-  HETRA_TRY(hetra_channel_exchange(channel));
+  HETRA_TRY(exchange(channel, task));
   for (int32_t peer = 0; peer < channel->size; peer++) {
     if (peer == channel->rank) continue;
     const header *theirs = header_from(channel, peer);

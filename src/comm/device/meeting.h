@@ -18,6 +18,12 @@ typedef struct hetra_meeting_task {
   hetra_fabric *fabric;
   hetra_traffic traffic;
 
+  // The first task of a sharded call compares these. Their memory is pinned, and `scale_factor`
+  // replaces theirs unless it is NULL.
+  bool compares;
+  hetra_norm_parameters parameters;
+  const float *scale_factor;
+
   // Staging: pinned memory with a cell for each rank, but only one to send unless it is `divided`.
   char *outgoing, *incoming;
   int64_t cell;

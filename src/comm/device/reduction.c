@@ -245,6 +245,7 @@ hetra_status hetra_device_reduce(hetra_group *group, hetra_fabric *fabric, const
     plan.description.algorithm = (uint8_t)choose(&f, ranks, fabric);
   }
   plan.divides = plan.description.algorithm != HETRA_ALGORITHM_ONE_SHOT;
+  plan.sharded = call->sharded && ranks > 1 ? call : NULL;
   plan.unit = f.unit * f.size;
   plan.longest =
       hetra_divide_up(hetra_divide_up(f.total, f.unit), plan.divides ? ranks : 1) * plan.unit;

@@ -24,8 +24,34 @@ static void release_fabric(const hetra_call *call) {
   hetra_fabric_release(((const hetra_meeting_task *)call)->fabric);
 }
 
+static hetra_status fetch(const hetra_view *view, char *pinned, hetra_stream *stream) {
+  hetra_view copy = hetra_view_dense(pinned, view->dtype, view->rank, view->shape);
+  return hetra_copy(view, &copy, stream);
+}
+
+// A captured graph is replayed with no host code, so there only the scalars are compared.
+static hetra_status fetch_parameters(hetra_relay *relay, hetra_meeting_task *task) {
+  const hetra_norm *norm = &relay->sharded->norm;
+  const hetra_checked_quant *quant = &relay->sharded->quant;
+  int64_t size = hetra_dtype_size(norm->gamma->dtype), length = relay->description.columns;
+  task->compares = true;
+  task->parameters = (hetra_norm_parameters){.eps = norm->eps,
+                                             .weight_bias = norm->weight_bias,
+                                             .scale_factor = quant->options.scale_value};
+  if (relay->capturing) return HETRA_OK;
+  char *pinned = relay->parameters.data, *gamma = pinned + ALIGNMENT;
+  task->parameters.gamma = (hetra_strip){gamma, size};
+  task->parameters.length = length;
+  task->parameters.element_size = size;
+  HETRA_TRY(fetch(norm->gamma, gamma, relay->stream));
+  if (!quant->options.format || !quant->scale_factor) return HETRA_OK;
+  task->scale_factor = relay->parameters.data;
+  return fetch(quant->scale_factor, pinned, relay->stream);
+}
+
 static hetra_status queue_task(hetra_relay *relay, hetra_meeting_task *task, bool has_more,
                                hetra_stream *stream) {
+  if (relay->sharded && !relay->sequence) HETRA_TRY(fetch_parameters(relay, task));
   task->call = (hetra_call){relay->group,   relay->description,          task->call.body,
                             release_fabric, .sequence = relay->sequence, .has_more = has_more};
   task->fabric = hetra_fabric_retain(relay->fabric);
@@ -93,6 +119,11 @@ static void cut(hetra_relay *relay, const hetra_relay_plan *plan) {
 }
 
 static hetra_status find_memory(hetra_relay *relay) {
+  if (relay->sharded && !relay->capturing) {
+    int64_t gamma_bytes = relay->description.columns * (int64_t)sizeof(float);
+    HETRA_TRY(
+        hetra_allocate_for_staging(ALIGNMENT + gamma_bytes, relay->stream, &relay->parameters));
+  }
   if (relay->window) {
     relay->base = (hetra_term){relay->window->buffers[relay->rank], relay->window->room_bytes};
     relay->half = relay->window->half;
@@ -135,6 +166,7 @@ hetra_status hetra_relay_begin(hetra_relay *relay, hetra_group *group, hetra_fab
                          .group = group,
                          .fabric = fabric,
                          .description = plan->description,
+                         .sharded = plan->sharded,
                          .capturing = hetra_stream_capture(stream) != 0};
   HETRA_TRY(choose_way(relay, plan));
   relay->description.traits |= hetra_way_traits(relay->way);
@@ -292,5 +324,6 @@ hetra_status hetra_relay_end(hetra_relay *relay, hetra_status status) {
   hetra_call_unclaim(relay->group);
   hetra_free(&relay->scratch);
   hetra_free(&relay->pinned);
+  hetra_free(&relay->parameters);
   return status;
 }

@@ -8,6 +8,7 @@
 #define HETRA_COMM_DEVICE_RELAY_H
 
 #include "comm/device/meeting.h"
+#include "comm/fused.h"
 #include "hetra/memory.h"
 
 // All ranks give the same, except that uneven calls' `longest` may differ.
@@ -18,6 +19,7 @@ typedef struct hetra_relay_plan {
   int64_t longest;  // bytes of the longest part
   int64_t rounds_per_piece;
   const hetra_traffic *whole;  // the whole call's, if it is uneven
+  const hetra_fused *sharded;  // the call, if the ranks must agree on its parameters
 } hetra_relay_plan;
 
 typedef struct hetra_relay {
@@ -38,6 +40,8 @@ typedef struct hetra_relay {
   int32_t half;
   hetra_term base;  // of two halves, and then an inbox unless they are a window's
   hetra_allocation scratch, pinned;
+  const hetra_fused *sharded;
+  hetra_allocation parameters;  // pinned: its scale factor, and then its gamma
 } hetra_relay;
 
 typedef struct hetra_round {
