@@ -19,8 +19,8 @@ HETRA_BEGIN_DECLARATIONS
 //
 // All the threads make the same call, each with its own stream, and it counts as one. It starts
 // when all have come and ends for all together, with the same status, so it needs no barrier on
-// either side. A thread that does not come within the timeout, or makes a different call, fails the
-// group. For any other work this is the device's inline stream.
+// either side. A thread that does not come within the timeout, or whose call, buffers or values
+// differ, fails the group. For any other work this is the device's inline stream.
 //
 // The stream is borrowed and lasts as long as the process. Any thread may ask for it at any time.
 HETRA_CALL hetra_status hetra_team_stream(hetra_device device, int32_t index, int32_t size,

@@ -36,17 +36,17 @@ static bool is_next_or_troubled(void *context) {
 static HETRA_COLD hetra_status await_turn(void *argument) {
   hetra_call *call = argument;
   hetra_channel *channel = &call->group->channel;
-  int64_t deadline = hetra_now() + hetra_channel_timeout(channel);
+  int64_t deadline = hetra_awake_time() + hetra_channel_timeout(channel);
   for (uint64_t finished = atomic_load(&call->group->finished);;) {
     hetra_wait(&call->group->turn, is_next_or_troubled, call, hetra_local_spin(), HETRA_WAIT_SLICE);
     if (is_next(call)) return HETRA_OK;
     HETRA_TRY(hetra_channel_status(channel));
     if (hetra_channel_last_call(channel, channel->rank) > finished) {
       finished = atomic_load(&call->group->finished);
-      deadline = hetra_now() + hetra_channel_timeout(channel);
+      deadline = hetra_awake_time() + hetra_channel_timeout(channel);
     }
     hetra_status status = hetra_channel_check_interrupt(channel);
-    if (status == HETRA_OK && hetra_now() >= deadline) {
+    if (status == HETRA_OK && hetra_awake_time() >= deadline) {
       status = HETRA_FAIL(HETRA_ERROR_TIMEOUT,
                           "rank %d reached its timeout in call %" PRIu64
                           ", %s: its own call %" PRIu64 " is held up on another stream",
@@ -175,21 +175,24 @@ static hetra_status queue_in_turn(hetra_call *call, size_t size, hetra_stream *s
   return status;
 }
 
-static hetra_status follow_or_lead(hetra_call *call, size_t size, hetra_stream *stream) {
+static hetra_status follow_or_lead(hetra_call *call, size_t size, const hetra_operands *operands,
+                                   hetra_stream *stream) {
   hetra_group *group = call->group;
-  hetra_volunteer self = {stream->team_index, stream->team_size, &call->description};
+  hetra_volunteer self = {stream->team_index, stream->team_size, &call->description, operands,
+                          call->hash_options ? call->hash_options(call) : 0};
   if (self.index > 0) return hetra_team_follow(&group->teams, &group->channel, self);
   HETRA_TRY(hetra_team_muster(&group->teams, &group->channel, self, &call->team));
   return hetra_team_dismiss(call->team, queue_in_turn(call, size, stream));
 }
 
-static hetra_status queue_with_team(hetra_call *call, size_t size, hetra_stream *stream) {
+static hetra_status queue_with_team(hetra_call *call, size_t size, const hetra_operands *operands,
+                                    hetra_stream *stream) {
   if (hetra_is_message(call->description.collective)) {
     return HETRA_INVALID("stream is a team's, and a message is passed by one thread");
   }
   // The first member to return may release the group while the others are on their way out.
   hetra_group *group = hetra_group_retain(call->group);
-  hetra_status status = follow_or_lead(call, size, stream);
+  hetra_status status = follow_or_lead(call, size, operands, stream);
   hetra_group_release(group);
   return status;
 }
@@ -197,7 +200,7 @@ static hetra_status queue_with_team(hetra_call *call, size_t size, hetra_stream 
 static hetra_status admit(hetra_call *call, size_t size, const hetra_operands *operands,
                           hetra_stream *stream) {
   HETRA_TRY(operands ? hetra_operands_use(operands, &stream) : hetra_stream_resolve(&stream));
-  if (HETRA_UNLIKELY(stream->team_size > 1)) return queue_with_team(call, size, stream);
+  if (HETRA_UNLIKELY(stream->team_size > 1)) return queue_with_team(call, size, operands, stream);
   if (!hetra_is_message(call->description.collective)) return queue_in_turn(call, size, stream);
   HETRA_TRY(hetra_channel_check_open(&call->group->channel));
   return queue(call, size, stream);

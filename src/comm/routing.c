@@ -211,6 +211,18 @@ static void lay_out(job *j, int which, const hetra_side *given, int32_t ranks) {
   }
 }
 
+static uint64_t hash_counts(const hetra_call *call) {
+  const job *j = (const job *)call;
+  uint64_t hash = HETRA_HASH_START;
+  for (int which = INPUT; which <= OUTPUT; which++) {
+    for (int32_t rank = 0; j->sides[which].uneven && rank < call->group->channel.size; rank++) {
+      hetra_range part = part_of(j, which, rank);
+      hash = hetra_hash(hash, &part.count, sizeof part.count);
+    }
+  }
+  return hash;
+}
+
 static void free_distant(const hetra_call *call) { hetra_heap_free(((const job *)call)->distant); }
 
 hetra_status hetra_routing_submit(hetra_group *group, const hetra_routing *routing,
@@ -218,7 +230,8 @@ hetra_status hetra_routing_submit(hetra_group *group, const hetra_routing *routi
   hetra_collective collective = routing->description.collective;
   int32_t ranks = group->channel.size;
   job j;
-  j.call = (hetra_call){group, routing->description, .body = run, .is_divisible = true};
+  j.call = (hetra_call){group, routing->description, .body = run, .hash_options = hash_counts,
+                        .is_divisible = true};
   j.kernel = NULL;
   if (hetra_combines(collective)) HETRA_TRY(hetra_host_row_kernel(&j.kernel));
   j.divides_slots = hetra_divides(collective);

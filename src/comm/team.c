@@ -208,21 +208,59 @@ static hetra_status await_member(hetra_channel *channel, hetra_volunteer who, in
 static bool is_ready(void *self) { return atomic_load(&((member *)self)->state) == READY; }
 static bool is_enlisted(void *self) { return !is_ready(self); }
 
+static bool is_same_memory(const hetra_operand *ours, const hetra_operand *theirs) {
+  const hetra_view *a = ours->view, *b = theirs->view;
+  if (!ours->extent.count && !theirs->extent.count) return true;
+  bool same = hetra_view_address(a) == hetra_view_address(b) && a->dtype == b->dtype &&
+              ours->extent.count == theirs->extent.count;
+  if (ours->extent.dense && theirs->extent.dense) return same;
+  same &= hetra_view_same_shape(a, b);
+  for (int32_t i = 0; same && i < a->rank; i++)
+    same = a->shape[i] == 1 || a->strides[i] == b->strides[i];
+  return same;
+}
+
+// The name of an operand that the two do not share, or NULL.
+static const char *odd_operand(const hetra_operands *ours, const hetra_operands *theirs) {
+  int32_t our_count = ours ? ours->count : 0, their_count = theirs ? theirs->count : 0;
+  for (int32_t i = 0; i < our_count || i < their_count; i++) {
+    if (i >= our_count) return theirs->list[i].name;
+    const hetra_operand *own = &ours->list[i];
+    if (i >= their_count || strcmp(own->name, theirs->list[i].name) != 0 ||
+        !is_same_memory(own, &theirs->list[i])) {
+      return own->name;
+    }
+  }
+  return NULL;
+}
+
+// Only the leader's arguments are used, so a member with others would get no result.
+static hetra_status compare_calls(int32_t rank, hetra_volunteer leader, hetra_volunteer other) {
+  if (other.team_size != leader.team_size ||
+      memcmp(other.call, leader.call, sizeof *other.call) != 0) {
+    return HETRA_FAIL(
+        HETRA_ERROR_MISMATCH,
+        "rank %d's team disagrees: member 0 of %d called %s, but member %d of %d called %s", rank,
+        leader.team_size, hetra_describe(leader.call).text, other.index, other.team_size,
+        hetra_describe(other.call).text);
+  }
+  const char *odd = odd_operand(leader.operands, other.operands);
+  if (!odd && other.options_hash == leader.options_hash) return HETRA_OK;
+  return HETRA_FAIL(HETRA_ERROR_MISMATCH,
+                    "rank %d's team disagrees: members 0 and %d differ in %s of %s; all must pass "
+                    "the same memory and values",
+                    rank, other.index, odd ? odd : "the counts, eps, weight bias or scale",
+                    hetra_describe(leader.call).text);
+}
+
 static hetra_status enlist_next(hetra_team *team, hetra_channel *channel, hetra_volunteer leader) {
   member *next = &team->members[team->size];
   do {
     HETRA_TRY(await_member(channel, leader, team->size, &team->to_leader, is_ready, next));
   } while (!change(next, READY, ENLISTED));
   team->size++;
-  hetra_volunteer other = next->volunteer;
-  if (other.team_size == leader.team_size && !memcmp(other.call, leader.call, sizeof *other.call)) {
-    return HETRA_OK;
-  }
-  hetra_set_message(
-      "rank %d's team disagrees: member 0 of %d called %s, but member %d of %d called %s",
-      channel->rank, leader.team_size, hetra_describe(leader.call).text, other.index,
-      other.team_size, hetra_describe(other.call).text);
-  return hetra_channel_fail(channel, HETRA_ERROR_MISMATCH);
+  hetra_status status = compare_calls(channel->rank, leader, next->volunteer);
+  return status == HETRA_OK ? status : hetra_channel_fail(channel, status);
 }
 
 hetra_status hetra_team_muster(hetra_teams *teams, hetra_channel *channel, hetra_volunteer leader,

@@ -4,6 +4,7 @@
 #define HETRA_COMM_TEAM_H
 
 #include "comm/channel.h"
+#include "tensor/operands.h"
 
 typedef struct hetra_team hetra_team;
 
@@ -19,6 +20,8 @@ void hetra_teams_destroy(hetra_teams *teams, const hetra_channel *channel);
 typedef struct hetra_volunteer {
   int32_t index, team_size;
   const hetra_description *call;
+  const hetra_operands *operands;  // may be NULL
+  uint64_t options_hash;
 } hetra_volunteer;
 
 // For member 0: waits for the others and enlists them. After success, dismiss them with the call's

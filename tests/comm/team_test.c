@@ -198,13 +198,49 @@ static void last_counts_otherwise(const teammate *self) {
                "member 2 of 4");
 }
 
+static float rows[3][8];
+
+static void last_has_its_own_output(const teammate *self) {
+  hetra_view input = hetra_view_1d(rows[0], HETRA_F32, 8);
+  hetra_view output = hetra_view_1d(rows[1 + (self->index == 2)], HETRA_F32, 8);
+  assert_fails(hetra_all_reduce(self->rank->group, &input, &output, HETRA_SUM, self->stream),
+               HETRA_ERROR_MISMATCH, "members 0 and 2 differ in output");
+}
+
+static void last_has_its_own_stride(const teammate *self) {
+  hetra_view view = hetra_view_1d(rows[0], HETRA_F32, 4);
+  view.strides[0] += self->index == 2;
+  assert_fails(hetra_broadcast(self->rank->group, &view, 0, self->stream), HETRA_ERROR_MISMATCH,
+               "members 0 and 2 differ in buffer");
+}
+
+static void last_has_its_own_eps(const teammate *self) {
+  hetra_view input = hetra_view_1d(rows[0], HETRA_F32, 8),
+             gamma = hetra_view_1d(rows[1], HETRA_F32, 8);
+  hetra_norm norm = {sizeof norm, .gamma = &gamma, .norm_out = &input, .eps = self->index == 2};
+  hetra_fusion fusion = {sizeof fusion, &input, .norm = &norm};
+  assert_fails(hetra_all_reduce_fused(self->rank->workspace, &fusion, self->stream),
+               HETRA_ERROR_MISMATCH, "members 0 and 2", "eps");
+}
+
+static void last_has_its_own_counts(const teammate *self) {
+  hetra_view whole = hetra_view_1d(rows[0], HETRA_F32, 8),
+             output = hetra_view_1d(rows[1], HETRA_F32, 8);
+  int64_t counts[] = {4 + (self->index == 2), 4 - (self->index == 2)};
+  assert_fails(
+      hetra_all_to_all_uneven(self->rank->group, &whole, counts, &output, counts, self->stream),
+      HETRA_ERROR_MISMATCH, "members 0 and 2", "counts");
+}
+
 static void quarrel(member *self) {
   if (self->rank == 0) run_team(self, 3, *(void (**)(const teammate *))self->context, NULL);
   assert_fails(hetra_barrier(self->group, NULL), HETRA_ERROR_MISMATCH, "rank 0's team disagrees");
 }
 
-TEST(members_that_disagree_on_the_call_or_the_size_fail_every_rank) {
-  void (*quarrels[])(const teammate *) = {last_calls_otherwise, last_counts_otherwise};
+TEST(members_that_disagree_on_the_call_its_arguments_or_the_size_fail_every_rank) {
+  void (*quarrels[])(const teammate *) = {last_calls_otherwise,    last_counts_otherwise,
+                                          last_has_its_own_output, last_has_its_own_stride,
+                                          last_has_its_own_eps,    last_has_its_own_counts};
   FOR_EACH (each, quarrels) run_ranks((job){quarrel, 2, .context = each});
 }
 
