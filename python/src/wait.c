@@ -176,17 +176,18 @@ bool py_wait_tensor(hetra_tensor *tensor) {
   return py_wait_task((hetra_task){await_tensor, release_tensor}, &tensor, sizeof(hetra_tensor *));
 }
 
+// It counts slices, which leave out time for which the process is suspended.
 static hetra_status wait_future(hetra_future *future, double timeout) {
-  double deadline = seconds_on(CLOCK_MONOTONIC) + timeout;
+  double left = timeout;
   do {
-    double left = deadline - seconds_on(CLOCK_MONOTONIC);
-    double slice = left < 0 ? 0 : left < SLICE_SECONDS ? left : SLICE_SECONDS;
+    double slice = left < SLICE_SECONDS ? left : SLICE_SECONDS;
     hetra_status status = hetra_future_synchronize(future, slice, NULL);
     if (status != HETRA_ERROR_TIMEOUT) return status;
     bool done;  // the timeout may be the future's own failure
     HETRA_TRY(hetra_future_query(future, &done));
     if (done) return hetra_future_synchronize(future, 0, NULL);
-    if (left <= SLICE_SECONDS) {
+    left -= slice;
+    if (left <= 0) {
       return hetra_fail(HETRA_ERROR_TIMEOUT, "the future is still unfinished after %g s", timeout);
     }
   } while (!py_interrupt(NULL));

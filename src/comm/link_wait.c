@@ -34,8 +34,9 @@ bool hetra_link_wait(hetra_link *link, hetra_bell *bell, hetra_condition conditi
                      int64_t since, int64_t spin, int64_t limit) {
   vigil v = {link, condition, context};
   int64_t longest = hetra_max(LONGEST_NAP, link->transport.size * NAP_PER_RANK);
-  for (int64_t now = hetra_now(), end = now + spin + limit; now <= end; now = hetra_now()) {
-    int64_t quiet = hetra_max(now - hetra_max(since, moved_at(link)), 0);
+  for (int64_t now = hetra_awake_time(), end = now + spin + limit; now <= end;
+       now = hetra_awake_time()) {
+    int64_t quiet = hetra_max(hetra_now() - hetra_max(since, moved_at(link)), 0);
     int64_t nap = hetra_min(hetra_max(quiet / NAP_DIVISOR, SHORTEST_NAP), longest);
     if (hetra_wait(bell, is_over, &v, spin - quiet, nap)) break;
   }

@@ -66,6 +66,14 @@ static hetra_stream *held_stream(member *self) {
   return stream;
 }
 
+static void wait_for_an_earlier_call(member *self) {
+  hetra_stream *stream = held_stream(self);
+  assert_ok(hetra_barrier(self->group, stream));
+  assert_ok(hetra_barrier(self->group, NULL));
+  assert_ok(hetra_stream_synchronize(stream));
+  hetra_stream_release(stream);
+}
+
 static void wait_for_a_future(member *self) {
   hetra_stream *stream = held_stream(self);
   hetra_future *future;
@@ -90,6 +98,7 @@ TEST(time_for_which_the_job_is_suspended_counts_against_no_timeout) {
                  {wait_for_the_root, 2, .ungrouped = true},
                  {wait_for_a_client, 2, .ungrouped = true, .hosts = "ab"},
                  {wait_for_a_team, 1},
+                 {wait_for_an_earlier_call, 1},
                  {wait_for_a_future, 1}};
   suspension *state = shared_zeroed(sizeof *state);
   member *jobs[COUNT_OF(plans)];

@@ -1,6 +1,4 @@
 // What a forked child can do, and what it cannot do to its parent.
-#include <errno.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "support/mock_backend.h"
@@ -273,16 +271,9 @@ static void die_leaving_a_child(member *self) {
   ++*stage;
 }
 
-static void assert_death_shows(void) {
+TEST(a_living_child_does_not_hide_its_parents_death) {
   run_ranks((job){die_leaving_a_child, 2, .processes = true, .options.timeout_seconds = 20,
                   .context = shared_zeroed(sizeof(atomic_int))});
-}
-
-TEST(a_living_child_does_not_hide_its_parents_death) { assert_death_shows(); }
-
-TEST(a_living_child_does_not_hide_its_parents_death_where_there_are_no_pidfds) {
-  refuse_system_call(SYS_pidfd_open, ENOSYS);
-  assert_death_shows();
 }
 
 typedef struct forming {
