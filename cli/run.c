@@ -3,6 +3,8 @@
 #include <hetra/trace.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "arguments.h"
 #include "commands.h"
@@ -32,9 +34,13 @@ static void share_timeline(void) {
     unsetenv("HETRA_TRACE");
     return;
   }
-  char *absolute = realpath(path, NULL);  // a rank may change its directory
-  if (absolute) setenv("HETRA_TRACE", absolute, 1);
-  free(absolute);
+  if (path[strspn(path, " \t")] == '/') return;
+  char *here = getcwd(NULL, 0), *absolute;  // a rank may change its directory
+  if (here && asprintf(&absolute, "%s/%s", here, path + strspn(path, " \t")) >= 0) {
+    setenv("HETRA_TRACE", absolute, 1);
+    free(absolute);
+  }
+  free(here);
 }
 
 int run_command(int argc, char **argv) {

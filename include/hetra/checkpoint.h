@@ -23,7 +23,7 @@ HETRA_CALL hetra_status hetra_checkpoint_create(const hetra_invocation *invocati
 
 // Calls the function again in the kept state, so that it gives the same bits, and then restores the
 // present state, even if it fails. It may be repeated, on any thread, and uses that thread's
-// current streams. Fails with HETRA_ERROR_INVALID_STATE if an input has been written since.
+// current streams. Fails with HETRA_ERROR_INVALID_STATE if an input has a new version.
 HETRA_CALL hetra_status hetra_checkpoint_recompute(const hetra_checkpoint *checkpoint,
                                                    hetra_tensor **outputs);
 

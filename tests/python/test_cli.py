@@ -92,9 +92,11 @@ def test_info_gives_the_same_facts_as_text_and_as_json(hetra):
     [(" a.json\r", ["a.json"], False), ("0", [], False), ("Off", [], False), ("true", [], True)],
 )
 def test_the_trace_variable_is_read_as_people_write_it(hetra, tmp_path, value, files, warns):
+    rank = ["sh", "-c", 'echo "$HETRA_TRACE"']
     result = hetra(
-        "run", "-n", 1, "true", under=["env", "-C", tmp_path], env={"HETRA_TRACE": value}
+        "run", "-n", 1, "--", *rank, under=["env", "-C", tmp_path], env={"HETRA_TRACE": value}
     )
+    assert (f"{tmp_path}/a.json" in result.stdout) == bool(files)
     assert [each.name for each in tmp_path.iterdir()] == files
     assert ("it must name a file" in result.stderr) == warns
 

@@ -13,7 +13,7 @@ import pytest
 
 import hetra
 from hetra.dag import GPUFuture
-from hetra.decorators import input_guard
+from hetra.decorators import input_guard, tensor_cache
 from package_helpers import held
 from package_helpers.producers import Exchanger, Lender, TorchLike
 
@@ -323,6 +323,15 @@ def test_autocast_casts_caches_and_nests(accelerator):
         hetra.fill(weight, 4)
         assert hetra.autocast_inputs("lower", weight)[0].tolist() == [4, 4]
     assert hetra.autocast_dtype() is None
+
+
+def test_a_result_on_a_device_is_cached_until_someone_could_have_written_it(accelerator):
+    cached, x = tensor_cache(hetra.Tensor.clone), upload([1, 2])
+    assert cached(x) is cached(x)
+    hetra.fill(x, 3)
+    assert cached(x).tolist() == [3, 3]
+    hetra.fill(Lender(x), 4)
+    assert cached(x).tolist() == [4, 4]
 
 
 def test_the_input_guard_runs_on_the_inputs_device_and_restores_the_current(accelerator):
