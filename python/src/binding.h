@@ -49,6 +49,7 @@ bool py_init_workspace(PyObject *module);
 bool py_init_fusion(PyObject *module);
 bool py_init_clique(PyObject *module);
 bool py_init_graph(PyObject *module);
+bool py_init_core_api(PyObject *module);
 
 // Makes `*type` unless an earlier import has, and adds it to the module.
 bool py_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type);

@@ -24,6 +24,7 @@ static bool (*const parts[])(PyObject *module) = {
     py_init_fusion,                        //
     py_init_clique,                        //
     py_init_graph,                         //
+    py_init_core_api,                      //
 };
 
 bool py_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {

@@ -44,8 +44,28 @@ bool py_relock(hetra_status status) {
   return succeeded;
 }
 
+static _Thread_local bool was_interrupted;
+
+// For a wait that another extension began. A thread that Python does not know runs no handlers.
+static bool interrupt_foreign_wait(void) {
+  if (!approach()) return false;
+  bool is_known = PyGILState_GetThisThreadState();
+  PyGILState_STATE state = is_known ? PyGILState_Ensure() : PyGILState_UNLOCKED;
+  at_the_door--;
+  if (!is_known) return false;
+  was_interrupted = was_interrupted || PyErr_CheckSignals() < 0;
+  PyGILState_Release(state);
+  return was_interrupted;
+}
+
+bool py_was_interrupted(void) {
+  bool was = was_interrupted;
+  was_interrupted = false;
+  return was;
+}
+
 bool py_interrupt(PY_UNUSED void *unused) {
-  if (!unlocked) return false;
+  if (!unlocked) return interrupt_foreign_wait();
   lock();
   bool raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
   py_unlock();

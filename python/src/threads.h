@@ -12,9 +12,11 @@
 void py_unlock(void);
 bool py_relock(hetra_status status);
 
-// The interrupt hook for hetra_group_options. Inside PY_UNLOCKED it runs Python's signal handlers,
-// and if one raises, so does the call. Needs no GIL.
+// The interrupt hook for hetra_group_options, which runs Python's signal handlers. If one raises
+// inside PY_UNLOCKED, so does the call. Elsewhere the exception stays set, and the next
+// py_was_interrupted on the thread says so. Neither needs the GIL.
 bool py_interrupt(void *unused);
+bool py_was_interrupted(void);
 
 // ---- Callbacks
 
