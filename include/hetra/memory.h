@@ -1,5 +1,7 @@
 // The caching allocator behind every tensor, with PyTorch's size classes, statistics and snapshots.
 //
+// By itself it keeps reserved bytes within three times the peak of live bytes, or 64 MiB.
+//
 // Each device has one, and each back end has one more for pinned host memory. Any thread may make
 // any of these calls, a stream's host functions included.
 #ifndef HETRA_MEMORY_H
@@ -32,8 +34,9 @@ typedef struct hetra_allocation {
 } hetra_allocation;
 
 // Uninitialised memory for work on `stream`, which for pinned memory may be on any device. A size
-// of 0 gives all zeros. Blocks only when memory is short, to wait for pending frees; failing that
-// it returns HETRA_ERROR_OUT_OF_MEMORY with an account of where the memory is.
+// of 0 gives all zeros. Blocks only to wait for pending frees, when they pile up or memory is
+// short. Out of memory, it returns HETRA_ERROR_OUT_OF_MEMORY with an account of where the memory
+// is.
 HETRA_CALL hetra_status hetra_allocate(hetra_allocator *allocator, int64_t size,
                                        hetra_stream *stream, hetra_allocation *allocation);
 
@@ -52,9 +55,9 @@ HETRA_API void hetra_free(hetra_allocation *allocation);
 // HETRA_ERROR_TIMEOUT.
 HETRA_CALL hetra_status hetra_memory_empty_cache(hetra_allocator *allocator);
 
-// Sets the process's hook, or with NULL removes it. A thread that is waiting for pending frees
-// calls it every millisecond, and if it returns true gives up as a host function does after its
-// second. A call that has begun may outlast the hook's removal.
+// Sets the process's hook, or with NULL removes it. A thread calls it every millisecond while it
+// waits for pending frees, is held back by a stream or is in hetra_drain, and stops waiting if it
+// returns true. A call that has begun may outlast the hook's removal.
 HETRA_API void hetra_memory_set_interrupt(bool (*interrupt)(void *context), void *context);
 
 #define HETRA_NO_MEMORY_LIMIT INT64_MAX

@@ -8,6 +8,10 @@
 // work's own status, and a call that makes it wait blocks and returns the awaited work's status.
 // Every other stream is asynchronous. Its first failure sticks: later work is skipped, and whoever
 // waits for the stream or for an event recorded after the failure gets that status and message.
+//
+// A call that queues work returns at once, unless the work that is queued already keeps 256 MiB
+// alive. It then waits for the stream to advance, and if the stream stands still, goes on after a
+// pause.
 #ifndef HETRA_STREAM_H
 #define HETRA_STREAM_H
 
@@ -98,6 +102,11 @@ typedef struct hetra_task {
 // they may be on the stack. A CPU stream allocates nothing for it once warm.
 HETRA_CALL hetra_status hetra_stream_submit(hetra_stream *stream, hetra_task task, void *argument,
                                             size_t size);
+
+// Says that the work queued so far keeps `size` bytes of the caller's alive, as a task that frees
+// its input does, so that they count towards holding back later calls. `buffer` only names them.
+// Does not block.
+HETRA_API void hetra_stream_charge(hetra_stream *stream, const void *buffer, int64_t size);
 
 HETRA_END_DECLARATIONS
 

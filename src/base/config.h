@@ -3,7 +3,7 @@
 #ifndef HETRA_BASE_CONFIG_H
 #define HETRA_BASE_CONFIG_H
 
-#include "base/common.h"
+#include "base/clock.h"
 
 // NULL if unset. It may end in blanks.
 const char *hetra_config_text(const char *name);
@@ -20,6 +20,9 @@ HETRA_MUST_CHECK hetra_status hetra_config_integer(const char *name, int32_t low
                                                    int32_t highest, int32_t *value);
 // Positive seconds with a point for a decimal mark in any locale, or "none" or "inf" for ever.
 HETRA_MUST_CHECK hetra_status hetra_config_duration(const char *name, int64_t *value);
+
+// What HETRA_TIMEOUT is when it is unset.
+#define HETRA_DEFAULT_TIMEOUT (600 * HETRA_SECOND)
 
 // Reads decimal digits at *text, moving it past them. False if there are none or they overflow.
 bool hetra_scan_integer(const char **text, int64_t *value);

@@ -5,6 +5,7 @@
 #ifndef HETRA_MEMORY_ALLOCATOR_H
 #define HETRA_MEMORY_ALLOCATOR_H
 
+#include "base/throttle.h"
 #include "hetra/memory.h"
 #include "memory/pool.h"
 #include "memory/tally.h"
@@ -51,8 +52,10 @@ struct hetra_allocator {
 
   hetra_memory_segment *newest;
   int64_t limit;
-  int64_t promised;  // bytes being asked of the driver, which count against the limit
-  int64_t leaving;   // segments being given back
+  int64_t promised;   // bytes being asked of the driver, which count against the limit
+  int64_t leaving;    // segments being given back
+  int64_t most_live;  // as the last miss saw it, since the program may reset the statistics' peak
+  hetra_throttle throttle;
   uint64_t next_address;
 
   // Constant, and on a line of their own since they are read without the lock.

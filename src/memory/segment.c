@@ -2,9 +2,9 @@
 #include "base/error.h"
 #include "base/heap.h"
 #include "base/pages.h"
+#include "base/patience.h"
 #include "base/trace.h"
 #include "memory/allocator.h"
-#include "memory/patience.h"
 #include "memory/report.h"
 
 #define SEGMENT_UNIT (2 * HETRA_MIB)
@@ -270,12 +270,81 @@ hetra_status hetra_memory_empty_cache(hetra_allocator *allocator) {
   bool waited = true;
   while (waited && frees_are_pending(allocator, last)) waited = hetra_patience_pause(&left);
   waited &= release_free_segments(allocator, &left);
+  hetra_lock_acquire(&allocator->lock);
+  allocator->most_live = 0;
+  hetra_lock_release(&allocator->lock);
   drop_empty_lanes(allocator);
   if (waited) return HETRA_OK;
   return HETRA_FAIL(HETRA_ERROR_TIMEOUT,
                     "part of the cache of %s stays: streams still use it, and a host function "
                     "cannot wait for work that may be queued behind it, nor anyone for a capture",
                     hetra_allocator_name(allocator).text);
+}
+
+// ---- Staying within three times the peak of live bytes. Pending frees may take one share beside
+// the live one, which leaves the third for fragments and for the cache.
+
+#define LEAST_PENDING_ALLOWED (32 * HETRA_MIB)
+#define LEAST_RESERVED_ALLOWED (64 * HETRA_MIB)
+
+// For a device's queued work to stop using a free segment. The next miss tries again.
+#define TRIM_PATIENCE (100 * HETRA_MILLISECOND)
+
+// Counting the request.
+static int64_t peak_live_bytes(hetra_allocator *allocator, const hetra_request *request) {
+  hetra_lock_acquire(&allocator->lock);
+  const hetra_tally *live = &allocator->tallies.allocated_bytes;
+  allocator->most_live = hetra_max(allocator->most_live, live->peak);
+  int64_t peak = hetra_max(allocator->most_live, hetra_tally_current(live) + request->size);
+  hetra_lock_release(&allocator->lock);
+  return peak;
+}
+
+typedef struct miss {
+  hetra_allocator *allocator;
+  const hetra_request *request;
+  hetra_block **block;
+  hetra_status status;  // of the last search
+} miss;
+
+// The pending bytes that the request is still waiting for: none once a search has ended it.
+static int64_t search_and_measure(void *context) {
+  miss *m = context;
+  hetra_allocator *allocator = m->allocator;
+  m->status = search(allocator, m->request, m->block);
+  if (m->status != HETRA_OK || *m->block) return 0;
+  hetra_lock_acquire(&allocator->lock);
+  int64_t pending = hetra_tally_current(&allocator->tallies.active_bytes) -
+                    hetra_tally_current(&allocator->tallies.allocated_bytes);
+  if (!hetra_pending_reaches(&allocator->pending, allocator->pending.frees)) pending = 0;
+  hetra_lock_release(&allocator->lock);
+  return pending;
+}
+
+// A device's driver refuses memory that it lacks, but the host's grants it.
+static hetra_status search_or_hold_back(hetra_allocator *allocator, const hetra_request *request,
+                                        hetra_block **block) {
+  HETRA_TRY(search(allocator, request, block));
+  if (*block || !allocator->host_accessible) return HETRA_OK;
+  miss m = {allocator, request, block};
+  int64_t allowance = hetra_max(LEAST_PENDING_ALLOWED, peak_live_bytes(allocator, request));
+  HETRA_TRY(hetra_throttle_wait(
+      &allocator->throttle,
+      (hetra_backlog){search_and_measure, &m, LEAST_PENDING_ALLOWED, allowance}));
+  return m.status;
+}
+
+// Gives back the free segments, none of which fits, if a new one would pass the bound.
+static void trim(hetra_allocator *allocator, const hetra_request *request) {
+  int64_t peak = peak_live_bytes(allocator, request);
+  hetra_lock_acquire(&allocator->lock);
+  int64_t grown =
+      hetra_tally_current(&allocator->tallies.reserved_bytes) + segment_size_for(request);
+  hetra_lock_release(&allocator->lock);
+  if (grown <= LEAST_RESERVED_ALLOWED || hetra_divide_up(grown, 3) <= peak) return;
+  if (hetra_stream_capture(request->stream)) return;  // which freeing would end
+  hetra_patience left = hetra_patience_for(TRIM_PATIENCE);
+  release_free_segments(allocator, &left);
 }
 
 // ---- Out of memory
@@ -348,8 +417,10 @@ static hetra_status explain(hetra_allocator *allocator, const hetra_request *req
 static hetra_status obtain(hetra_allocator *allocator, const hetra_request *request,
                            hetra_block **block) {
   refusal why = BY_DRIVER;
-  HETRA_TRY(search(allocator, request, block));
-  if (!*block) HETRA_TRY(grow(allocator, request, block, &why));
+  HETRA_TRY(search_or_hold_back(allocator, request, block));
+  if (*block) return HETRA_OK;
+  trim(allocator, request);
+  HETRA_TRY(grow(allocator, request, block, &why));
   if (!*block && why != BY_LIMIT_WHATEVER_IS_FREED) {
     HETRA_TRY(make_room(allocator, request, block, &why));
   }

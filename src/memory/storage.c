@@ -113,6 +113,7 @@ void hetra_storage_release(hetra_storage *storage) {
   atomic_store(&storage->references, 1);
   for (hetra_fence *use = storage->uses.first; use; use = use->next) {
     hetra_reference_add(&storage->references);
+    if (storage->deleter) hetra_stream_charge(use->stream, storage->data, storage->size);
     hetra_task task = {hetra_do_nothing, pass};
     if (hetra_stream_submit_named(use->stream, NULL, task, &storage, sizeof(hetra_storage *)) !=
         HETRA_OK) {

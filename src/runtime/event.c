@@ -85,6 +85,7 @@ static HETRA_COLD hetra_trace_point *newest_point(hetra_event *event) {
 hetra_status hetra_event_record(hetra_event *event, hetra_stream *stream) {
   HETRA_REQUIRE(event);
   HETRA_TRY(hetra_stream_resolve(&stream));
+  HETRA_TRY(hetra_stream_admit(stream));
   hetra_object_lock_acquire(&event->lock);
   hetra_status status = hetra_event_bind(event, stream->device);
   if (hetra_tracing() && status == HETRA_OK) trace_record(event, stream);
@@ -165,6 +166,7 @@ hetra_status hetra_stream_wait_event(hetra_stream *stream, hetra_event *event) {
                       hetra_device_label(stream->device).text,
                       hetra_device_label(event->device).text);
   }
+  HETRA_TRY(hetra_stream_admit(stream));
   if (hetra_tracing()) return hetra_traced_wait_event(stream, event->native, newest_point(event));
   return stream->table->stream_wait_event(stream->native, event->native);
 }

@@ -196,10 +196,13 @@ static hetra_status check_task(hetra_task task, const void *argument, size_t siz
       HETRA_MAX_TASK_ARGUMENT);
 }
 
-hetra_status hetra_stream_submit_named(hetra_stream *stream, const char *name, hetra_task task,
-                                       void *argument, size_t size) {
+HETRA_INLINE hetra_status submit(hetra_stream *stream, const char *name, hetra_task task,
+                                 void *argument, size_t size, bool may_block) {
   hetra_status status = check_task(task, argument, size);
   if (status == HETRA_OK) status = hetra_stream_resolve(&stream);
+  if (status == HETRA_OK && may_block && !stream->is_inline) {
+    status = hetra_backlog_admit(stream, size);
+  }
   if (status != HETRA_OK) {
     if (task.finish) task.finish(argument, status);
     return status;
@@ -208,9 +211,14 @@ hetra_status hetra_stream_submit_named(hetra_stream *stream, const char *name, h
   return stream->table->stream_submit(stream->native, task, argument, size);
 }
 
+hetra_status hetra_stream_submit_named(hetra_stream *stream, const char *name, hetra_task task,
+                                       void *argument, size_t size) {
+  return submit(stream, name, task, argument, size, false);
+}
+
 hetra_status hetra_stream_submit(hetra_stream *stream, hetra_task task, void *argument,
                                  size_t size) {
-  return hetra_stream_submit_named(stream, "host function", task, argument, size);
+  return submit(stream, "host function", task, argument, size, true);
 }
 
 hetra_status hetra_do_nothing(void *argument) {

@@ -2,6 +2,7 @@
 #ifndef HETRA_RUNTIME_STREAM_H
 #define HETRA_RUNTIME_STREAM_H
 
+#include "runtime/backlog.h"
 #include "runtime/registry.h"
 
 struct hetra_stream {
@@ -18,7 +19,15 @@ struct hetra_stream {
   // On the timeline: 0 until it is needed, and the ranges begun in stream order but not ended.
   _Atomic int32_t track, open_ranges;
   _Atomic uint64_t last_collective;  // a note that only comm reads
+  hetra_stream_backlog backlog;
 };
+
+// Call it before queuing a kernel, a collective or an event, with no lock held. It may block. Only
+// the CPU's queues hold those; a driver bounds its own.
+static inline HETRA_MUST_CHECK hetra_status hetra_stream_admit(hetra_stream *stream) {
+  if (HETRA_LIKELY(stream->is_inline) || stream->device.type != HETRA_DEVICE_CPU) return HETRA_OK;
+  return hetra_backlog_admit(stream, 0);
+}
 
 static inline int32_t hetra_clamp_priority(const hetra_backend *table, int32_t priority) {
   return (int32_t)hetra_min(0, hetra_max(table->most_urgent_priority, priority));
@@ -45,7 +54,7 @@ HETRA_MUST_CHECK hetra_status hetra_stream_refuse_capture(const hetra_stream *st
 hetra_status hetra_do_nothing(void *argument);
 
 // hetra_stream_submit, with the static name of the task's slice on the timeline. NULL draws none,
-// for a task that draws its own or is only bookkeeping.
+// for a task that draws its own or is only bookkeeping. It never holds the caller back.
 HETRA_MUST_CHECK hetra_status hetra_stream_submit_named(hetra_stream *stream, const char *name,
                                                         hetra_task task, void *argument,
                                                         size_t size);

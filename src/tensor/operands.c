@@ -126,6 +126,7 @@ hetra_status hetra_operands_add_like_first(hetra_operands *operands, const char 
 
 hetra_status hetra_operands_use(const hetra_operands *operands, hetra_stream **stream) {
   HETRA_TRY(hetra_stream_resolve_on(operands->list[0].view->device, stream));
+  HETRA_TRY(hetra_stream_admit(*stream));
   for (int32_t i = 0; i < operands->count; i++) {
     hetra_storage *storage = operands->list[i].view->storage;
     if (!storage) continue;

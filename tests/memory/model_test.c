@@ -37,8 +37,9 @@ static struct {
   range ranges[MAX_RANGES];  // those of a segment are together and in order
   int count;
   hetra_memory_counter counters[FAMILIES][3];  // all, small, large
-  int64_t retries, ooms, syncs, segments_made, segments_freed, frees;
-  int64_t reuses, deferrals, failures;  // never reset, to show that the run reached these cases
+  int64_t retries, ooms, syncs, segments_made, segments_freed, frees, most_live;
+  int64_t reuses, deferrals, failures,
+      trims;  // never reset, to show that the run reached these cases
 } model;
 
 static bool has_events, host_accessible;
@@ -166,7 +167,6 @@ static void drain(void) {
 }
 
 static void release_segments(void) {
-  model.syncs++;
   for (int i = model.count; i-- > 0;) {
     range *item = &model.ranges[i];
     if (item->state != FREE || continues(item) || is_continued(item)) continue;
@@ -198,6 +198,13 @@ static bool is_over_limit(int64_t more) {
   return model.counters[RESERVED_BYTES][0].current + more > LIMIT;
 }
 
+static bool is_over_bound(int64_t size, int64_t segment) {
+  const hetra_memory_counter *live = &model.counters[ALLOCATED_BYTES][0];
+  int64_t grown = model.counters[RESERVED_BYTES][0].current + segment;
+  return grown > 64 * MIB && grown > 3 * model.most_live && grown > 3 * live->peak &&
+         grown > 3 * (live->current + size);
+}
+
 static void add_segment(uintptr_t start, int64_t size, int stream, bool large) {
   FOR_EACH_RANGE(item) {
     assert_true(item->start >= start + (uintptr_t)size ||
@@ -212,11 +219,18 @@ static void step_allocate(hetra_allocation *slot, int stream, int64_t requested)
   int64_t segment = size <= MIB       ? 2 * MIB
                     : size < 10 * MIB ? 20 * MIB
                                       : (size + 2 * MIB - 1) / (2 * MIB) * (2 * MIB);
-  // The allocator would wait for the streams, which only this thread moves.
-  if (!best_fit(stream, size) && is_over_limit(segment)) drain();
+  if (!best_fit(stream, size)) {
+    const hetra_memory_counter *live = &model.counters[ALLOCATED_BYTES][0];
+    int64_t pending = model.counters[ACTIVE_BYTES][0].current - live->current;
+    // The allocator might wait for the streams, which only this thread moves.
+    if (is_over_limit(segment) || is_over_bound(size, segment) || pending > 32 * MIB) drain();
+    if (!best_fit(stream, size) && live->peak > model.most_live) model.most_live = live->peak;
+  }
   int64_t fit = best_fit(stream, size);
+  if (!fit && is_over_bound(size, segment)) release_segments();
   if (!fit && is_over_limit(segment)) {
     model.retries++;
+    model.syncs++;
     release_segments();
   }
   hetra_status status = hetra_allocate(allocator, requested, streams[stream], slot);
@@ -285,6 +299,8 @@ static void step_reset(bool peaks) {
 static void step_empty_cache(void) {
   drain();
   assert_ok(hetra_memory_empty_cache(allocator));
+  model.syncs++;
+  model.most_live = 0;
   release_segments();
 }
 

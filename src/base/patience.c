@@ -1,4 +1,4 @@
-#include "memory/patience.h"
+#include "base/patience.h"
 
 #include "base/error.h"
 #include "base/fork.h"
@@ -24,7 +24,7 @@ static struct {
 } interruption;
 
 static void lock_interruption(void) {
-  static hetra_fork_hook hook = {.layer = HETRA_FORK_MEMORY, .lock = &interruption.lock};
+  static hetra_fork_hook hook = {.layer = HETRA_FORK_BASE, .lock = &interruption.lock};
   hetra_fork_register(&hook);
   hetra_lock_acquire(&interruption.lock);
 }
@@ -43,8 +43,8 @@ static bool is_interrupted(void) {
 }
 
 bool hetra_patience_pause(hetra_patience *left) {
-  if (left->pause == HETRA_MILLISECOND && is_interrupted()) left->deadline = 0;
-  if (hetra_awake_time() >= left->deadline) return false;
+  if (left->pause == HETRA_MILLISECOND && is_interrupted()) left->interrupted = true;
+  if (left->interrupted || hetra_awake_time() >= left->deadline) return false;
   hetra_sleep(left->pause);
   left->pause = hetra_min(left->pause + left->pause / 2, HETRA_MILLISECOND);
   return true;
