@@ -17,9 +17,9 @@ HETRA_BEGIN_DECLARATIONS
 // A send or a receive in progress.
 typedef struct hetra_transfer hetra_transfer;
 
-// Hetra starts no thread for a transport. It calls these functions one at a time, from whichever
-// threads are forming, using, polling or releasing a group over it, stream workers included. None
-// of them may wait for a peer or call a group's functions.
+// Hetra calls these functions one at a time, from whichever threads are forming, using, polling or
+// releasing a group over it, stream workers included; and from a group's progress thread, while a
+// non-blocking message is pending. None of them may wait for a peer or call a group's functions.
 typedef struct hetra_transport {
   size_t struct_size;
   void *context;
@@ -44,6 +44,10 @@ typedef struct hetra_transport {
   // should be finished, now or later: Hetra keeps its buffers until the last is, so one that never
   // is costs only that memory. May be NULL.
   void (*close)(void *context);
+
+  // Keeps progress threads from starting or moving transfers. Non-blocking messages then cross only
+  // while one of the program's threads is in a call on the group or on one of their futures.
+  bool no_progress_thread;
 
   // Says that a group has failed because some rank was silent for `seconds`. That rank may never be
   // heard from again, so a transport that waits for all ranks as the process exits should now give

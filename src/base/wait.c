@@ -17,12 +17,16 @@
 // A longer gap between two readings of the awake time counts as one slice.
 #define LONGEST_GAP (4 * HETRA_WAIT_SLICE)
 
+int64_t hetra_awake_clock_read(hetra_awake_clock *clock) {
+  int64_t now = hetra_now(), gap = now - clock->last_reading;
+  if (gap > LONGEST_GAP) clock->suspended += gap - HETRA_WAIT_SLICE;
+  clock->last_reading = now;
+  return now - clock->suspended;
+}
+
 int64_t hetra_awake_time(void) {
-  static HETRA_THREAD_LOCAL int64_t last_reading, suspended;
-  int64_t now = hetra_now(), gap = now - last_reading;
-  if (gap > LONGEST_GAP) suspended += gap - HETRA_WAIT_SLICE;
-  last_reading = now;
-  return now - suspended;
+  static HETRA_THREAD_LOCAL hetra_awake_clock clock;
+  return hetra_awake_clock_read(&clock);
 }
 
 // Only a hint, so relaxed throughout.

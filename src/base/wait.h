@@ -32,6 +32,13 @@ static inline void hetra_bell_ring(hetra_bell *bell) {
 // slices between two readings, so a waiter reads it every slice. Each thread has its own.
 int64_t hetra_awake_time(void);
 
+// Such a clock for deadlines that threads watch in turn. All zeros to begin with.
+typedef struct hetra_awake_clock {
+  int64_t last_reading, suspended;
+} hetra_awake_clock;
+
+int64_t hetra_awake_clock_read(hetra_awake_clock *clock);
+
 typedef bool (*hetra_condition)(void *context);
 
 // Polls for `spin`, then sleeps for at most `limit` of awake time. Returns the condition's last

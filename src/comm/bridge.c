@@ -60,78 +60,66 @@ static void receive_step(hetra_channel *channel, const hetra_header *header) {
 
 // ---- Messages
 
-static int32_t index_of(const hetra_channel *channel, int32_t rank, const hetra_port *port) {
-  return (int32_t)(port - channel->segments[rank]->ports);
-}
+// No send waits for a credit to leave: its receiver may have no more use for the group.
+static bool is_counted(const hetra_packet *packet) { return packet->kind != HETRA_PACKET_CREDIT; }
 
-static int64_t ring_place(const hetra_header *header) {
-  return (int64_t)((header->letter.chunk - 1 - header->letter.first_chunk) % HETRA_PORT_CHUNKS);
-}
-
-void hetra_bridge_send_chunk(hetra_bridge *bridge, int32_t peer, const hetra_port *port,
-                             int64_t size) {
-  int32_t index = index_of(bridge->channel, bridge->channel->rank, port);
-  hetra_header header = {.kind = HETRA_FRAME_LETTER,
-                         .spans = {size > 0, {{0, (int32_t)size}}},
-                         .letter = {port->order, port->first_chunk, atomic_load(&port->written),
-                                    port->message, index, port->buffered}};
-  send(bridge, peer, &header,
-       (hetra_dispatch){.base = port->chunks[ring_place(&header)],
-                        .pending = &bridge->chunks[index]});
-  hetra_ignore(hetra_link_poll(bridge->link));
-}
-
-static void receive_chunk(hetra_channel *channel, const hetra_header *header) {
-  hetra_port *port = &channel->segments[header->rank]->ports[header->letter.port];
-  hetra_mailbox *mailbox = &channel->segments[channel->rank]->mailbox;
-  bool is_first = header->letter.chunk == header->letter.first_chunk + 1;
-  if (is_first) {
-    port->message = header->letter.message;
-    port->buffered = header->letter.buffered;
-    port->order = header->letter.order;
-    port->first_chunk = header->letter.first_chunk;
+hetra_status hetra_bridge_push(hetra_bridge *bridge, int32_t peer, const hetra_packet *packet,
+                               const hetra_rows *data, int64_t first) {
+  char *payload = NULL;
+  if (packet->size) {
+    if (!(payload = HETRA_NEW_ARRAY(char, packet->size))) return HETRA_ERROR_OUT_OF_MEMORY;
+    hetra_rows_read(data, first, packet->size / data->element_size, payload);
   }
-  atomic_store(&port->written, header->letter.chunk);
-  if (is_first) {
-    atomic_fetch_or(&mailbox->posted[header->rank], (uint16_t)(1U << header->letter.port));
+  hetra_header header = {.kind = HETRA_FRAME_PACKET,
+                         .spans = {packet->size > 0, {{0, packet->size}}},
+                         .p2p = {*packet, peer}};
+  if (is_counted(packet)) atomic_fetch_add(&bridge->unsent[peer], 1);
+  send(bridge, peer, &header, (hetra_dispatch){.base = payload, .owned = payload});
+  return HETRA_OK;
+}
+
+static void sent(hetra_route *route, const hetra_header *header) {
+  hetra_bridge *bridge = (hetra_bridge *)route;
+  if (!is_counted(&header->p2p.packet)) return;
+  atomic_fetch_sub(&bridge->unsent[header->p2p.destination], 1);
+  hetra_inbox_signal(bridge->inbox);
+}
+
+static void arrive(hetra_route *route, hetra_arrival *arrival) {
+  hetra_bridge *bridge = (hetra_bridge *)route;
+  arrival->next = atomic_load(&bridge->arrivals);
+  while (!atomic_compare_exchange_weak(&bridge->arrivals, &arrival->next, arrival)) continue;
+  hetra_inbox_signal(bridge->inbox);
+}
+
+hetra_arrival *hetra_bridge_take(hetra_bridge *bridge) {
+  hetra_arrival *oldest = NULL;
+  for (hetra_arrival *each = atomic_exchange(&bridge->arrivals, NULL), *next; each; each = next) {
+    next = each->next;
+    each->next = oldest;
+    oldest = each;
   }
-  hetra_bell_ring(&mailbox->bell);
-}
-
-void hetra_bridge_send_receipt(hetra_bridge *bridge, int32_t peer, const hetra_port *port,
-                               bool awaited) {
-  hetra_header header = {
-      .kind = HETRA_FRAME_RECEIPT,
-      .letter = {.chunk = atomic_load(&port->read), .port = index_of(bridge->channel, peer, port)}};
-  send(bridge, peer, &header, (hetra_dispatch){.pending = awaited ? &bridge->receipts : NULL});
-  hetra_ignore(hetra_link_poll(bridge->link));
-}
-
-static void receive_receipt(hetra_channel *channel, const hetra_header *header) {
-  hetra_segment *own = channel->segments[channel->rank];
-  atomic_store(&own->ports[header->letter.port].read, header->letter.chunk);
-  hetra_bell_ring(&own->mailbox.bell);
+  return oldest;
 }
 
 // ---- Failures and departures
 
-static void tell(hetra_bridge *bridge, hetra_frame_kind kind, const hetra_segment *record) {
-  hetra_header header = {
-      .kind = (int32_t)kind,
-      .notice = {record ? record->failure_status : 0, atomic_load(&bridge->finished)}};
+static void tell(hetra_bridge *bridge, hetra_frame_kind kind, const hetra_failure_record *record) {
+  hetra_header header = {.kind = (int32_t)kind,
+                         .notice = {record ? record->status : 0, atomic_load(&bridge->finished)}};
   for (int32_t rank = 0; rank < bridge->channel->size; rank++) {
     if (bridge->host_of[rank] < 0 || atomic_load(&bridge->left[rank])) continue;
-    send(bridge, rank, &header, (hetra_dispatch){.text = record ? record->failure_text : NULL});
+    send(bridge, rank, &header, (hetra_dispatch){.text = record ? record->text : NULL});
   }
   hetra_link_flush(bridge->link, bridge->route.id);
 }
 
 void hetra_bridge_tell_failure(hetra_bridge *bridge) {
-  const hetra_segment *record = hetra_channel_failure_record(bridge->channel);
-  if (record && !atomic_exchange(&bridge->told_failure, true)) {
-    tell(bridge, HETRA_FRAME_FAILED, record);
-    hetra_link_report_failure(bridge->link, (hetra_status)record->failure_status,
-                              hetra_channel_timeout(bridge->channel));
+  for (int which = 0; which < HETRA_FAILURE_RECORDS; which++) {
+    const hetra_failure_record *record = hetra_channel_failure_record(bridge->channel, which);
+    if (record && !atomic_exchange(&bridge->told_failures[which], true)) {
+      tell(bridge, HETRA_FRAME_FAILED, record);
+    }
   }
 }
 
@@ -166,23 +154,24 @@ static bool admits(const hetra_route *route, int32_t peer, int32_t rank) {
 
 static char *place(hetra_route *route, const hetra_header *header) {
   hetra_segment *stand_in = ((hetra_bridge *)route)->channel->segments[header->rank];
-  return header->kind == HETRA_FRAME_STEP
-             ? stand_in->lanes[0].slots[header->step.number % 2]
-             : stand_in->ports[header->letter.port].chunks[ring_place(header)];
+  return stand_in->lanes[0].slots[header->step.number % 2];
 }
 
 static void deliver(hetra_route *route, const hetra_frame *frame) {
   hetra_bridge *bridge = (hetra_bridge *)route;
-  switch (frame->header.kind) {
-    case HETRA_FRAME_STEP: receive_step(bridge->channel, &frame->header); break;
-    case HETRA_FRAME_LETTER: receive_chunk(bridge->channel, &frame->header); break;
-    case HETRA_FRAME_RECEIPT: receive_receipt(bridge->channel, &frame->header); break;
-    default: receive_notice(bridge, frame);
+  if (frame->header.kind == HETRA_FRAME_STEP) {
+    receive_step(bridge->channel, &frame->header);
+  } else {
+    receive_notice(bridge, frame);
   }
 }
 
 static void destroy(hetra_route *route) {
   hetra_bridge *bridge = (hetra_bridge *)route;
+  for (hetra_arrival *each = hetra_bridge_take(bridge), *next; each; each = next) {
+    next = each->next;
+    hetra_heap_free(each);
+  }
   for (int32_t i = 0; i < HETRA_MAX_HOST_RANKS; i++) hetra_shared_memory_unmap(bridge->mappings[i]);
   hetra_heap_free(bridge);
 }
@@ -206,7 +195,7 @@ hetra_status hetra_bridge_build(hetra_channel *channel, hetra_link *link, uint64
   hetra_bridge *bridge = hetra_heap_allocate(
       sizeof(hetra_bridge) + most_hosts * sizeof(hetra_remote_host), alignof(hetra_bridge));
   if (!bridge) return HETRA_ERROR_OUT_OF_MEMORY;
-  *bridge = (hetra_bridge){{route, 1, admits, place, deliver, destroy},
+  *bridge = (hetra_bridge){{route, 1, admits, place, deliver, arrive, sent, destroy},
                            hetra_link_retain(link),
                            channel,
                            .finished = channel->step};
@@ -229,6 +218,7 @@ void hetra_bridge_connect(hetra_bridge *bridge) {
     channel->segments[rank] = hetra_stand_ins(channel->segments[hetra_agent_of(channel, rank)]) +
                               hetra_turn_of(channel, rank) / channel->neighbour_count;
   }
+  bridge->inbox = &channel->segments[channel->rank]->inbox;
   hetra_link_attach(bridge->link, &bridge->route);
 }
 

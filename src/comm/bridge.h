@@ -5,7 +5,7 @@
 // host. The agent receives that into the stand-in's slot and posts the stand-in's flag, so all else
 // reads a remote rank just as it reads a neighbour, and the bytes cross once for the whole host.
 //
-// Messages go straight to their receiver, who mirrors the sender's port in the stand-in. Failures
+// The packets of messages go straight to their receiver, through the heap at both ends. Failures
 // and departures are told to every remote rank.
 #ifndef HETRA_COMM_BRIDGE_H
 #define HETRA_COMM_BRIDGE_H
@@ -28,10 +28,13 @@ typedef struct hetra_bridge {
 
   // A departure is not shared with the neighbours, since it must not overtake their own messages.
   atomic_bool left[HETRA_MAX_GROUP_SIZE];
-  atomic_bool told_failure, told_departure;
+  atomic_bool told_failures[HETRA_FAILURE_RECORDS], told_departure;
   _Atomic uint32_t finished;  // the last step that this rank saw through
-  // Frames that have yet to leave.
-  _Atomic int32_t receipts, chunks[HETRA_PORTS];
+
+  hetra_inbox *inbox;  // this rank's, which is signalled when a packet comes or leaves
+  _Atomic(hetra_arrival *) arrivals;  // newest first
+  // Packets for each rank that have not left. Those for a rank that is lost never do.
+  _Atomic int32_t unsent[HETRA_MAX_GROUP_SIZE];
 
   // The channel leaves these to the bridge, which lasts until the transport lets go of them.
   void *mappings[HETRA_MAX_HOST_RANKS];
@@ -68,16 +71,27 @@ void hetra_bridge_post(hetra_bridge *bridge);
 // An agent that has yet to take that step, or -1.
 int32_t hetra_bridge_slow_agent(const hetra_bridge *bridge);
 
-// Both tell the remote ranks once: of the group's failure, if it has one; and that this rank left.
+// Both tell the remote ranks once: of the group's failures, if it has any; and that this rank left.
 void hetra_bridge_tell_failure(hetra_bridge *bridge);
 void hetra_bridge_tell_departure(hetra_bridge *bridge);
 
-// Sends the `size` bytes that are the latest chunk in this rank's port.
-void hetra_bridge_send_chunk(hetra_bridge *bridge, int32_t peer, const hetra_port *port,
-                             int64_t size);
+// Enough to keep a link busy, and few enough that a collective's step does not wait long behind.
+#define HETRA_BRIDGE_PACKETS 16
 
-// Tells a peer how much of its port has been read. If `awaited`, `receipts` counts it.
-void hetra_bridge_send_receipt(hetra_bridge *bridge, int32_t peer, const hetra_port *port,
-                               bool awaited);
+static inline bool hetra_bridge_is_sending(const hetra_bridge *bridge, int32_t peer) {
+  return atomic_load(&bridge->unsent[peer]) > 0;
+}
+
+static inline bool hetra_bridge_has_room(const hetra_bridge *bridge, int32_t peer) {
+  return atomic_load(&bridge->unsent[peer]) < HETRA_BRIDGE_PACKETS;
+}
+
+// Queues a packet whose payload is a copy of the elements of `data` from `first` on.
+HETRA_MUST_CHECK hetra_status hetra_bridge_push(hetra_bridge *bridge, int32_t peer,
+                                                const hetra_packet *packet, const hetra_rows *data,
+                                                int64_t first);
+
+// The packets that have come, oldest first. The caller frees each.
+hetra_arrival *hetra_bridge_take(hetra_bridge *bridge);
 
 #endif

@@ -87,7 +87,8 @@ static hetra_status run_body(hetra_channel *channel, const hetra_call *call) {
   return hetra_team_share(&call->group->teams, call->team, channel, bytes, run_lane, call);
 }
 
-static hetra_status run_in_turn(hetra_call *call) {
+static hetra_status run(void *argument) {
+  hetra_call *call = argument;
   hetra_channel *channel = &call->group->channel;
   if (HETRA_UNLIKELY(!is_next(call)))
     HETRA_TRY(hetra_trace_wait("wait for an earlier call", await_turn, call));
@@ -103,24 +104,14 @@ static hetra_status run_in_turn(hetra_call *call) {
   return HETRA_OK;
 }
 
-static hetra_status run(void *argument) {
-  hetra_call *call = argument;
-  if (!hetra_is_message(call->description.collective)) return run_in_turn(call);
-  HETRA_TRY(hetra_channel_check_open(&call->group->channel));
-  return call->body(&call->group->channel, call);
-}
-
 static HETRA_COLD hetra_status run_traced(void *argument) {
   const hetra_call *call = argument;
   const hetra_channel *channel = &call->group->channel;
   hetra_description_text name = hetra_describe(&call->description);
-  bool numbered = !hetra_is_message(call->description.collective);
   hetra_slice slice = {
-      numbered ? "collective" : "message",
+      "collective",
       name.text,
-      {{"rank", channel->rank},
-       {"ranks", channel->size},
-       {numbered ? "call" : "tag", numbered ? (int64_t)call->sequence : call->description.tag}}};
+      {{"rank", channel->rank}, {"ranks", channel->size}, {"call", (int64_t)call->sequence}}};
   return hetra_trace_call(&slice, run, argument);
 }
 
@@ -187,9 +178,6 @@ static hetra_status follow_or_lead(hetra_call *call, size_t size, const hetra_op
 
 static hetra_status queue_with_team(hetra_call *call, size_t size, const hetra_operands *operands,
                                     hetra_stream *stream) {
-  if (hetra_is_message(call->description.collective)) {
-    return HETRA_INVALID("stream is a team's, and a message is passed by one thread");
-  }
   // The first member to return may release the group while the others are on their way out.
   hetra_group *group = hetra_group_retain(call->group);
   hetra_status status = follow_or_lead(call, size, operands, stream);
@@ -201,9 +189,7 @@ static hetra_status admit(hetra_call *call, size_t size, const hetra_operands *o
                           hetra_stream *stream) {
   HETRA_TRY(operands ? hetra_operands_use(operands, &stream) : hetra_stream_resolve(&stream));
   if (HETRA_UNLIKELY(stream->team_size > 1)) return queue_with_team(call, size, operands, stream);
-  if (!hetra_is_message(call->description.collective)) return queue_in_turn(call, size, stream);
-  HETRA_TRY(hetra_channel_check_open(&call->group->channel));
-  return queue(call, size, stream);
+  return queue_in_turn(call, size, stream);
 }
 
 hetra_status hetra_call_submit(hetra_call *call, size_t size, const hetra_operands *operands,

@@ -9,8 +9,7 @@
 typedef struct hetra_call {
   hetra_group *group;
   hetra_description description;
-  // Takes a collective's steps, with the channel to itself; or passes a message, beside other
-  // calls.
+  // Takes a collective's steps, with the channel to itself.
   hetra_status (*body)(hetra_channel *channel, const struct hetra_call *call);
   // Gives up what the call holds, once, whether it ran or was refused. May be NULL.
   void (*release)(const struct hetra_call *call);

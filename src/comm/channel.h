@@ -18,10 +18,11 @@
 #include "base/error.h"
 #include "base/fork.h"
 #include "base/process.h"
+#include "base/thread.h"
 #include "base/wait.h"
 #include "comm/description.h"
 #include "comm/history.h"
-#include "comm/mail.h"
+#include "comm/p2p/inbox.h"
 #include "comm/rendezvous.h"
 
 // Large enough to hide the cost of a step, and small enough to stay in second-level cache.
@@ -41,12 +42,22 @@ typedef struct hetra_flag {
   int64_t note;      // a few more bytes for the step to publish, to this host alone
 } hetra_flag;
 
+// A group keeps its first failure. If that is only a rank's departure, messages go on, and it also
+// keeps the first failure of another kind, which ends them.
+enum { HETRA_FIRST_FAILURE, HETRA_FAILURE_AFTER_DEPARTURE, HETRA_FAILURE_RECORDS };
+
+typedef struct hetra_failure_record {
+  atomic_flag is_taken;
+  int32_t status;
+  char text[HETRA_MESSAGE_SIZE];
+} hetra_failure_record;
+
 // The group's state, in the segment of the host's first rank. While all goes well and nobody sleeps
 // it is only read.
 typedef struct hetra_commons {
   alignas(HETRA_CACHE_LINE) hetra_bell bell;
-  _Atomic uint32_t reporter;  // 1 + the rank whose segment holds the first failure
-  atomic_bool deserted;       // some rank has left
+  _Atomic uint32_t reporters[HETRA_FAILURE_RECORDS];  // 1 + the rank whose segment holds each
+  atomic_bool deserted;                               // some rank has left
   // By parity, 1 + a step that a remote rank saw through before it failed or left.
   _Atomic uint64_t settled[2];
 } hetra_commons;
@@ -59,17 +70,14 @@ typedef struct hetra_lane {
 
 typedef struct hetra_segment {
   hetra_commons commons;
-  hetra_mailbox mailbox;
   hetra_history history;
   // When a step last began a slice of waiting for other hosts. It only words a timeout, so relaxed.
   _Atomic int64_t polled_at;
   atomic_bool left;
-  atomic_flag reporting;
-  int32_t failure_status;
-  char failure_text[HETRA_MESSAGE_SIZE];
+  hetra_failure_record failures[HETRA_FAILURE_RECORDS];
   // From the second lane on, nothing takes memory until it is used.
   hetra_lane lanes[HETRA_MAX_LANES];
-  hetra_port ports[HETRA_PORTS];
+  hetra_inbox inbox;
 } hetra_segment;
 
 // The segments that stand in for ranks on other hosts follow their agent's own.
@@ -113,7 +121,7 @@ typedef struct hetra_channel {
   // The other lanes' channels borrow what is above, and lack the rest.
   int own_lifeline;
   _Atomic int64_t own_timeout;
-  hetra_post_office post_office;
+  _Atomic(struct hetra_endpoint *) endpoint;  // for messages; NULL until the first
 } hetra_channel;
 
 // What a rank brings to the forming of a channel.

@@ -5,6 +5,7 @@
 #include "base/shared_memory.h"
 #include "comm/bridge.h"
 #include "comm/health.h"
+#include "comm/p2p/p2p.h"
 #include "comm/protocol.h"
 #include "comm/summit.h"
 
@@ -196,6 +197,7 @@ hetra_status hetra_channel_open(hetra_channel *channel, const hetra_forming *for
 }
 
 void hetra_channel_close(hetra_channel *channel) {
+  hetra_p2p_destroy(channel);
   if (channel->commons) hetra_channel_leave(channel);
   for (int32_t i = 0; i < channel->neighbour_count; i++) {
     if (!channel->bridge) hetra_shared_memory_unmap(channel->segments[channel->neighbours[i]]);

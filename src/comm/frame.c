@@ -75,8 +75,9 @@ static bool is_in_bounds(const hetra_header *header) {
     end = span->end;
   }
   if (kind == HETRA_FRAME_STEP) return end <= HETRA_SLOT_BYTES;
-  if (kind != HETRA_FRAME_LETTER && kind != HETRA_FRAME_RECEIPT) return end == 0;
-  return end <= HETRA_CHUNK_BYTES && header->letter.port >= 0 && header->letter.port < HETRA_PORTS;
+  if (kind != HETRA_FRAME_PACKET) return end == 0;
+  bool is_one_span = spans->count == 0 || (spans->count == 1 && spans->list[0].first == 0);
+  return is_one_span && end == header->p2p.packet.size && end <= HETRA_PACKET_BYTES;
 }
 
 static HETRA_COLD hetra_failure *blame_version(hetra_stamp theirs) {

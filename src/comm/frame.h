@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "comm/description.h"
 #include "comm/identity.h"
+#include "comm/p2p/packet.h"
 #include "comm/stamp.h"
 
 #define HETRA_FRAME_BYTES 2048
@@ -18,10 +19,9 @@ typedef enum hetra_frame_kind {
   HETRA_FRAME_REFUSAL,
   // Delivered to their route at once.
   HETRA_FRAME_FAILED,
-  HETRA_FRAME_RECEIPT,
   // Delivered to their route in order, each once its data has come.
   HETRA_FRAME_STEP,
-  HETRA_FRAME_LETTER,
+  HETRA_FRAME_PACKET,
   HETRA_FRAME_LEFT,
 } hetra_frame_kind;
 
@@ -55,11 +55,9 @@ typedef struct hetra_header {
       uint32_t number;
     } step;
     struct {
-      uint64_t order, first_chunk, chunk;
-      hetra_description message;
-      int32_t port;
-      bool buffered;
-    } letter;
+      hetra_packet packet;  // whose payload is the frame's one span, unless it is empty
+      int32_t destination;
+    } p2p;
   };
 } hetra_header;
 

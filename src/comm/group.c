@@ -7,6 +7,7 @@
 #include "comm/device/fabric.h"
 #include "comm/health.h"
 #include "comm/link.h"
+#include "comm/p2p/p2p.h"
 #include "comm/protocol.h"
 #include "comm/transports.h"
 
@@ -341,7 +342,9 @@ double hetra_group_timeout(const hetra_group *group) {
 }
 
 void hetra_group_close(hetra_group *group) {
-  if (group) hetra_channel_leave(&group->channel);
+  if (!group) return;
+  hetra_channel_leave(&group->channel);
+  hetra_p2p_notice_trouble(&group->channel);
 }
 
 void hetra_group_abort(hetra_group *group, const char *reason) {
@@ -349,4 +352,5 @@ void hetra_group_abort(hetra_group *group, const char *reason) {
   hetra_set_message("rank %d aborted the group%s%s", group->channel.rank, reason ? ": " : "",
                     reason ? reason : "");
   hetra_channel_fail(&group->channel, HETRA_ERROR_ABORTED);
+  hetra_p2p_notice_trouble(&group->channel);
 }

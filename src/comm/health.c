@@ -6,37 +6,59 @@
 #include "comm/bridge.h"
 #include "hetra/trace.h"
 
-const hetra_segment *hetra_channel_failure_record(const hetra_channel *channel) {
-  uint32_t reporter = atomic_load(&channel->commons->reporter);
-  return reporter ? channel->segments[reporter - 1] : NULL;
+const hetra_failure_record *hetra_channel_failure_record(const hetra_channel *channel, int which) {
+  uint32_t reporter = atomic_load(&channel->commons->reporters[which]);
+  return reporter ? &channel->segments[reporter - 1]->failures[which] : NULL;
+}
+
+static hetra_status raise_record(const hetra_failure_record *record) {
+  return HETRA_LIKELY(!record) ? HETRA_OK
+                               : HETRA_FAIL((hetra_status)record->status, "%s", record->text);
 }
 
 hetra_status hetra_channel_failure(const hetra_channel *channel) {
-  const hetra_segment *segment = hetra_channel_failure_record(channel);
-  if (HETRA_LIKELY(!segment)) return HETRA_OK;
-  return HETRA_FAIL((hetra_status)segment->failure_status, "%s", segment->failure_text);
+  return raise_record(hetra_channel_failure_record(channel, HETRA_FIRST_FAILURE));
 }
 
-static bool has_failure_record(void *channel) { return hetra_channel_failure_record(channel); }
+static bool has_failed_by_departure(const hetra_channel *channel) {
+  const hetra_failure_record *first = hetra_channel_failure_record(channel, HETRA_FIRST_FAILURE);
+  return first && first->status == HETRA_ERROR_PEER_LEFT;
+}
+
+// The first failure is read once, since it may be recorded at any moment.
+static hetra_status failure_of_messages(const hetra_channel *channel) {
+  const hetra_failure_record *first = hetra_channel_failure_record(channel, HETRA_FIRST_FAILURE);
+  if (!first || first->status != HETRA_ERROR_PEER_LEFT) return raise_record(first);
+  return raise_record(hetra_channel_failure_record(channel, HETRA_FAILURE_AFTER_DEPARTURE));
+}
+
+static bool has_reporter(void *reporter) { return atomic_load((_Atomic uint32_t *)reporter); }
 
 // A rank writes its own record whole before it claims the group's, so dying in between is harmless.
-void hetra_channel_record_failure(hetra_channel *channel, hetra_status status, const char *text) {
-  hetra_segment *own = channel->segments[channel->rank];
-  if (atomic_flag_test_and_set(&own->reporting)) {
+static void record(hetra_channel *channel, int which, hetra_status status, const char *text) {
+  hetra_failure_record *own = &channel->segments[channel->rank]->failures[which];
+  _Atomic uint32_t *reporter = &channel->commons->reporters[which];
+  if (atomic_flag_test_and_set(&own->is_taken)) {
     // Another thread may be halfway. Peers must know before our caller rewrites what it has lent.
-    hetra_wait(&channel->commons->bell, has_failure_record, channel, 0, 10 * HETRA_SECOND);
+    hetra_wait(&channel->commons->bell, has_reporter, (void *)reporter, 0, 10 * HETRA_SECOND);
     return;
   }
-  own->failure_status = (int32_t)status;
-  snprintf(own->failure_text, sizeof own->failure_text, "%s", text);
-  uint32_t nobody = 0;
-  atomic_compare_exchange_strong(&channel->commons->reporter, &nobody, (uint32_t)channel->rank + 1);
+  own->status = (int32_t)status;
+  snprintf(own->text, sizeof own->text, "%s", text);
+  atomic_compare_exchange_strong(reporter, &(uint32_t){0}, (uint32_t)channel->rank + 1);
   hetra_bell_ring(&channel->commons->bell);
+}
+
+void hetra_channel_record_failure(hetra_channel *channel, hetra_status status, const char *text) {
+  record(channel, HETRA_FIRST_FAILURE, status, text);
+  if (status != HETRA_ERROR_PEER_LEFT && has_failed_by_departure(channel)) {
+    record(channel, HETRA_FAILURE_AFTER_DEPARTURE, status, text);
+  }
 }
 
 hetra_status hetra_channel_fail(hetra_channel *channel, hetra_status status) {
   if (hetra_channel_is_inherited(channel)) return status;
-  if (status == HETRA_ERROR_TIMEOUT && !atomic_load(&channel->commons->reporter))
+  if (status == HETRA_ERROR_TIMEOUT && !hetra_channel_failure_record(channel, HETRA_FIRST_FAILURE))
     hetra_channel_append_history(channel);
   hetra_channel_record_failure(channel, status, hetra_error_message());
   if (channel->bridge) hetra_bridge_tell_failure(channel->bridge);
@@ -103,7 +125,7 @@ hetra_status hetra_channel_check_members(const hetra_channel *channel, hetra_ran
   return HETRA_OK;
 }
 
-hetra_status hetra_channel_check_open(const hetra_channel *channel) {
+hetra_status hetra_channel_check_rank(const hetra_channel *channel) {
   if (hetra_channel_is_inherited(channel)) {
     return HETRA_FAIL(HETRA_ERROR_INVALID_STATE,
                       "this group was inherited through fork, and only process %d is its rank %d; "
@@ -113,8 +135,19 @@ hetra_status hetra_channel_check_open(const hetra_channel *channel) {
   if (hetra_channel_has_left(channel, channel->rank)) {
     return HETRA_FAIL(HETRA_ERROR_INVALID_STATE, "rank %d has closed this group", channel->rank);
   }
+  return HETRA_OK;
+}
+
+hetra_status hetra_channel_check_open(const hetra_channel *channel) {
+  HETRA_TRY(hetra_channel_check_rank(channel));
   HETRA_TRY(hetra_channel_failure(channel));
   return channel->guardian ? hetra_channel_failure(channel->guardian) : HETRA_OK;
+}
+
+hetra_status hetra_channel_check_messages(const hetra_channel *channel) {
+  HETRA_TRY(hetra_channel_check_rank(channel));
+  HETRA_TRY(failure_of_messages(channel));
+  return channel->guardian ? failure_of_messages(channel->guardian) : HETRA_OK;
 }
 
 hetra_status hetra_channel_status(hetra_channel *channel) {

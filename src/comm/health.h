@@ -23,15 +23,15 @@ static inline bool hetra_channel_is_inherited(const hetra_channel *channel) {
 // Whether the group has failed, has lost a rank or is inherited. One shared cache line, and no
 // system call.
 static inline bool hetra_channel_is_troubled(const hetra_channel *channel) {
-  return atomic_load(&channel->commons->reporter) || atomic_load(&channel->commons->deserted) ||
-         hetra_channel_is_inherited(channel);
+  return atomic_load(&channel->commons->reporters[HETRA_FIRST_FAILURE]) ||
+         atomic_load(&channel->commons->deserted) || hetra_channel_is_inherited(channel);
 }
 
 // The group's failure, if it has one.
 HETRA_MUST_CHECK hetra_status hetra_channel_failure(const hetra_channel *channel);
 
-// The segment that holds it, or NULL.
-const hetra_segment *hetra_channel_failure_record(const hetra_channel *channel);
+// One of the group's HETRA_FAILURE_RECORDS, or NULL.
+const hetra_failure_record *hetra_channel_failure_record(const hetra_channel *channel, int which);
 
 // Offers a failure to this host alone.
 void hetra_channel_record_failure(hetra_channel *channel, hetra_status status, const char *text);
@@ -51,8 +51,11 @@ HETRA_MUST_CHECK hetra_status hetra_channel_status(hetra_channel *channel);
 
 // The rest only return a status and set this thread's message.
 
-// Fails if the group has, or if this process is no longer a member. No system call.
+// Fail if this process is no longer a member; if so, or the group has failed; and if so, or the
+// group has failed by anything but a departure. No system call.
+HETRA_MUST_CHECK hetra_status hetra_channel_check_rank(const hetra_channel *channel);
 HETRA_MUST_CHECK hetra_status hetra_channel_check_open(const hetra_channel *channel);
+HETRA_MUST_CHECK hetra_status hetra_channel_check_messages(const hetra_channel *channel);
 
 // Fail if one of the members has died; and has died or left.
 HETRA_MUST_CHECK hetra_status hetra_channel_check_deaths(const hetra_channel *channel,

@@ -10,11 +10,18 @@
 // How long closing may spend on handing the last frames to the transport.
 #define LINGER (200 * HETRA_MILLISECOND)
 
+static HETRA_THREAD_LOCAL bool is_background;
+
+void hetra_link_enter_background(void) { is_background = true; }
+
+bool hetra_link_needs_callers(const hetra_link *link) { return link->transport.no_progress_thread; }
+
 hetra_status hetra_link_poll(hetra_link *link) {
+  if (is_background && hetra_link_needs_callers(link)) return HETRA_OK;
   hetra_lock_acquire(&link->lock);
   hetra_status status = hetra_pipes_move(link);
   hetra_lock_release(&link->lock);
-  return status;
+  return is_background ? HETRA_OK : status;
 }
 
 // ---- Frames
@@ -25,6 +32,7 @@ void hetra_link_send(hetra_link *link, int32_t to, hetra_dispatch dispatch) {
   if (p) {
     p->frame.header = *dispatch.header;
     p->base = (char *)dispatch.base;
+    p->owned = dispatch.owned;
     p->route = dispatch.route;
     p->pending = dispatch.pending;
     if (p->route) p->frame.header.route = p->route->id;
@@ -34,6 +42,8 @@ void hetra_link_send(hetra_link *link, int32_t to, hetra_dispatch dispatch) {
     if (hetra_frame_copy(&p->frame, p->base, true)) p->span = p->frame.header.spans.count;
     hetra_frame_seal(&p->frame);
     hetra_pipe_push(&link->peers[to].out[HETRA_TAG_FRAMES], p);
+  } else {
+    hetra_heap_free(dispatch.owned);
   }
   hetra_lock_release(&link->lock);
 }

@@ -19,11 +19,14 @@ typedef struct hetra_link hetra_link;
 typedef struct hetra_route {
   uint64_t id;
   hetra_references references;
-  // These three run with the link locked. The first says whether a peer is the rank that its frame
-  // names, and the second gives the base for a frame's data.
+  // These five run with the link locked. `admits` says whether a peer is the rank that its frame
+  // names, and `place` gives the base for a step's data. `deliver` gets any frame but a packet, and
+  // `arrive` takes over a packet. `sent` hears that a packet has left whole, even after detaching.
   bool (*admits)(const struct hetra_route *route, int32_t peer, int32_t rank);
   char *(*place)(struct hetra_route *route, const hetra_header *header);
   void (*deliver)(struct hetra_route *route, const hetra_frame *frame);
+  void (*arrive)(struct hetra_route *route, hetra_arrival *arrival);
+  void (*sent)(struct hetra_route *route, const hetra_header *header);
   void (*destroy)(struct hetra_route *route);
   // The link's.
   struct hetra_route *next;
@@ -50,8 +53,9 @@ typedef struct hetra_dispatch {
   const hetra_header *header;
   hetra_route *route;  // overrides the header's
   const char *text;
-  const char *base;          // of the header's spans, in memory that the route keeps
+  const char *base;          // of the header's spans, in memory that the route or `owned` keeps
   _Atomic int32_t *pending;  // in the route; counts the frame until it is sent or its peer lost
+  void *owned;  // heap memory, such as `base`, that the link frees once it is done with the frame
 } hetra_dispatch;
 
 // Only queues. If memory runs out, the link fails at both ends.
@@ -59,6 +63,12 @@ void hetra_link_send(hetra_link *link, int32_t to, hetra_dispatch dispatch);
 
 // Moves what can be moved. Fails only if the transport refuses this thread.
 HETRA_MUST_CHECK hetra_status hetra_link_poll(hetra_link *link);
+
+// Marks the calling thread as a progress thread. It never fails to poll, but may move nothing.
+void hetra_link_enter_background(void);
+
+// Whether progress threads are kept from the transport.
+bool hetra_link_needs_callers(const hetra_link *link);
 
 // hetra_link_poll for those who only pass by. Keeps this thread's message.
 void hetra_link_nudge(hetra_link *link);

@@ -40,7 +40,7 @@ hetra_parcel *hetra_parcel_create(hetra_link *link, int32_t peer) {
 void hetra_parcel_recycle(hetra_link *link, hetra_parcel *parcel) {
   if (parcel->pending) atomic_fetch_sub(parcel->pending, 1);
   hetra_route_release(parcel->route);
-  hetra_heap_free(parcel->waste);
+  hetra_heap_free(parcel->owned);
   parcel->next = link->spare;
   link->spare = parcel;
 }
@@ -78,24 +78,46 @@ static void lose(hetra_link *link, hetra_peer *lost, hetra_failure *cause) {
 
 static void deliver(hetra_link *link, hetra_parcel *p) {
   hetra_route *route = find_route(link, p);
-  if (route) route->deliver(route, &p->frame);
+  const hetra_header *header = &p->frame.header;
+  if (route && header->kind == HETRA_FRAME_PACKET) {
+    hetra_arrival *arrival = p->owned;
+    p->owned = NULL;
+    arrival->packet = header->p2p.packet;
+    arrival->packet.source = (int16_t)header->rank;
+    route->arrive(route, arrival);
+  } else if (route) {
+    route->deliver(route, &p->frame);
+  }
   hetra_parcel_recycle(link, p);
 }
 
-static void await_data(hetra_link *link, hetra_parcel *p) {
-  const hetra_spans *spans = &p->frame.header.spans;
-  if (spans->count) {
-    p->route = find_route(link, p);
-    if (p->route) hetra_reference_add(&p->route->references);
-    p->waste = p->route ? NULL : HETRA_NEW_ARRAY(char, spans->list[spans->count - 1].end);
-    p->base = p->route ? p->route->place(p->route, &p->frame.header) : p->waste;
-    if (!p->base) {
-      hetra_pipes_bid_farewell(link, &hetra_frame_exhausted);
-      hetra_parcel_recycle(link, p);
-      return;
-    }
-    if (hetra_frame_copy(&p->frame, p->base, false)) p->span = spans->count;
+// A transfer cannot be cancelled, so no data comes straight into memory of the caller's. False if
+// there is none to be had.
+static bool find_place(hetra_link *link, hetra_parcel *p) {
+  const hetra_header *header = &p->frame.header;
+  const hetra_spans *spans = &header->spans;
+  if (header->kind == HETRA_FRAME_PACKET) {
+    size_t size = sizeof(hetra_arrival) + (size_t)header->p2p.packet.size;
+    hetra_arrival *arrival = p->owned = hetra_heap_allocate(size, alignof(hetra_arrival));
+    p->base = arrival ? arrival->payload : NULL;
+  } else if (!spans->count) {
+    return true;
+  } else if ((p->route = find_route(link, p))) {
+    hetra_reference_add(&p->route->references);
+    p->base = p->route->place(p->route, header);
+  } else {
+    p->base = p->owned = HETRA_NEW_ARRAY(char, spans->list[spans->count - 1].end);
   }
+  return p->base;
+}
+
+static void await_data(hetra_link *link, hetra_parcel *p) {
+  if (!find_place(link, p)) {
+    hetra_pipes_bid_farewell(link, &hetra_frame_exhausted);
+    hetra_parcel_recycle(link, p);
+    return;
+  }
+  if (hetra_frame_copy(&p->frame, p->base, false)) p->span = p->frame.header.spans.count;
   hetra_pipe_push(&link->peers[p->peer].in[HETRA_TAG_DATA], p);
 }
 
@@ -162,6 +184,11 @@ static void start(hetra_pipe *p, void *data, size_t size) {
   }
 }
 
+static void finish_sending(hetra_link *link, hetra_parcel *p) {
+  if (p->frame.header.kind == HETRA_FRAME_PACKET) p->route->sent(p->route, &p->frame.header);
+  hetra_parcel_recycle(link, p);
+}
+
 // After a failure the pipe stays due for ever, so that nothing more is started on it.
 static void account_for(hetra_link *link, hetra_pipe *p) {
   hetra_peer *other = &link->peers[p->peer];
@@ -179,7 +206,7 @@ static void account_for(hetra_link *link, hetra_pipe *p) {
     if (sent->span < sent->frame.header.spans.count) {
       hetra_pipe_push(&other->out[HETRA_TAG_DATA], sent);
     } else {
-      hetra_parcel_recycle(link, sent);
+      finish_sending(link, sent);
     }
   }
 }
@@ -187,6 +214,11 @@ static void account_for(hetra_link *link, hetra_pipe *p) {
 static void carry_on(hetra_link *link, hetra_pipe *p) {
   hetra_peer *other = &link->peers[p->peer];
   if (p->sends && other->loss) {
+    // Data that has just left counts, though its receiver may have taken it and gone.
+    if (p->tag == HETRA_TAG_DATA && p->first &&
+        p->first->span == p->first->frame.header.spans.count) {
+      finish_sending(link, hetra_parcel_pop(&p->first));
+    }
     empty(link, &p->first);
   } else if (p->tag == HETRA_TAG_FRAMES && p->first) {
     start(p, &p->first->frame, sizeof(hetra_frame));
@@ -197,7 +229,7 @@ static void carry_on(hetra_link *link, hetra_pipe *p) {
   while (p->tag == HETRA_TAG_DATA && p->first && !p->started) {
     const hetra_spans *spans = &p->first->frame.header.spans;
     if (p->first->span == spans->count) {
-      (p->sends ? hetra_parcel_recycle : deliver)(link, hetra_parcel_pop(&p->first));
+      (p->sends ? finish_sending : deliver)(link, hetra_parcel_pop(&p->first));
     } else {
       struct hetra_span span = spans->list[p->first->span];
       start(p, p->first->base + span.first, (size_t)(span.end - span.first));

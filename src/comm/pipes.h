@@ -14,7 +14,7 @@ typedef struct hetra_parcel {
   int32_t peer;
   int32_t span;  // the next to move
   char *base;
-  char *waste;  // takes the data of a route that has gone
+  void *owned;  // heap memory for a packet's data, or for that of a route that has gone
   hetra_route *route;
   _Atomic int32_t *pending;
   hetra_frame frame;

@@ -25,6 +25,8 @@ struct hetra_future {
   hetra_failure *failure;
   hetra_lock lock;  // orders adding a continuation against finishing
   continuation *first, **last;
+  _Atomic(const hetra_future_progress *) progress;  // stored with the lock held
+  void *progress_owner;
 
   hetra_future *next_spare;
 };
@@ -171,10 +173,35 @@ static hetra_status check_can_finish(hetra_future *future) {
                     "with the parent");
 }
 
+void hetra_promise_set_progress(hetra_future *future, const hetra_future_progress *progress,
+                                void *owner) {
+  hetra_lock_acquire(&future->lock);
+  future->progress_owner = owner;
+  atomic_store(&future->progress, progress);
+  hetra_lock_release(&future->lock);
+}
+
+static bool needs_no_progress(void *future) {
+  return !atomic_load(&((hetra_future *)future)->progress);
+}
+
+// Returns how much of `limit` is left.
+static int64_t make_progress(hetra_future *future, int64_t limit) {
+  if (needs_no_progress(future)) return limit;
+  hetra_lock_acquire(&future->lock);
+  const hetra_future_progress *progress = atomic_load(&future->progress);
+  void *owner = future->progress_owner;
+  if (progress) progress->retain(owner);
+  hetra_lock_release(&future->lock);
+  if (progress) progress->run(owner, needs_no_progress, future, limit);
+  return needs_no_progress(future) ? limit : 0;
+}
+
 hetra_status hetra_future_query(hetra_future *future, bool *done) {
   HETRA_REQUIRE(future);
   HETRA_REQUIRE(done);
   HETRA_TRY(check_can_finish(future));
+  make_progress(future, 0);
   bool finished = hetra_future_is_done(future);
   if (finished) HETRA_TRY(hetra_failure_raise(future->failure));
   *done = finished;
@@ -192,6 +219,7 @@ hetra_status hetra_future_synchronize(hetra_future *future, double timeout_secon
   }
   HETRA_TRY(check_can_finish(future));
   int64_t limit = timeout_seconds < 0 ? HETRA_FOREVER : hetra_duration(timeout_seconds);
+  limit = make_progress(future, limit);
   if (!hetra_wait(&future->bell, is_done, future, hetra_min(limit, hetra_local_spin()), limit)) {
     return HETRA_FAIL(HETRA_ERROR_TIMEOUT, "the future is still unfinished after %g s",
                       timeout_seconds);

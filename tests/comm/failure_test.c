@@ -368,13 +368,13 @@ static void *abort_and_look(void *group) {
 // This thread plays one that loses its CPU halfway through writing the rank's record.
 static void abort_in_two_threads(member *self) {
   hetra_channel *channel = &self->group->channel;
-  hetra_segment *own = channel->segments[0];
-  atomic_flag_test_and_set(&own->reporting);
+  hetra_failure_record *own = &channel->segments[0]->failures[HETRA_FIRST_FAILURE];
+  atomic_flag_test_and_set(&own->is_taken);
   pthread_t second = start_thread(abort_and_look, self->group);
   while (!hetra_bell_has_sleepers(&channel->commons->bell)) sleep_for(1e-3);
-  own->failure_status = HETRA_ERROR_ABORTED;
-  strcpy(own->failure_text, "the first");
-  atomic_store(&channel->commons->reporter, 1);
+  own->status = HETRA_ERROR_ABORTED;
+  strcpy(own->text, "the first");
+  atomic_store(&channel->commons->reporters[HETRA_FIRST_FAILURE], 1);
   hetra_bell_ring(&channel->commons->bell);
   join_thread(second);
 }

@@ -1,49 +1,15 @@
-// Tagged sends and receives.
+// Sends and receives that hold up their stream.
 #include <unistd.h>
 
 #include "support/allocations.h"
+#include "support/messages.h"
 #include "support/random.h"
-#include "support/ranks.h"
 #include "support/streams.h"
-
-#define UNBUFFERED 100000  // elements: more than a port holds
-
-static int32_t element(int32_t key, int64_t i) { return key * 1000003 + (int32_t)i; }
-
-static hetra_view message(int32_t key, int64_t count) {
-  int32_t *data = allocate((size_t)count + 1, sizeof *data);
-  for (int64_t i = 0; i < count; i++) data[i] = element(key, i);
-  return hetra_view_1d(data, HETRA_I32, count);
-}
-
-static void send_key(member *self, int32_t key, int64_t count, int32_t to, int32_t tag) {
-  hetra_view view = message(key, count);
-  assert_ok(hetra_send(self->group, &view, to, tag, NULL));
-  free(view.data);
-}
-
-static void check_and_free(hetra_view view, int32_t key) {
-  const int32_t *data = view.data;
-  for (int64_t i = 0; i < view.shape[0]; i++) {
-    assert_that(data[i] == element(key, i), "element %" PRId64 " of message %d is %d", i, key,
-                data[i]);
-  }
-  assert_int_equal(data[view.shape[0]], 0);
-  free(view.data);
-}
-
-static void receive_key(member *self, int32_t key, int64_t count, int32_t from, int32_t tag) {
-  hetra_view view = message(-1, count);
-  int32_t sender = -7;
-  assert_ok(hetra_receive(self->group, &view, from, tag, &sender, NULL));
-  assert_int_equal(sender, from);
-  check_and_free(view, key);
-}
 
 static void pass_every_size_round_a_ring(member *self) {
   int32_t next = (self->rank + 1) % self->size,
           previous = (self->rank + self->size - 1) % self->size;
-  int64_t sizes[] = {0, 1, 8191, 8192, 8193, 32768, 32769, UNBUFFERED, 3};
+  int64_t sizes[] = {0, 1, 22, 23, 32768, 32769, 49152, 49153, 3 << 18, 3};
   FOR_EACH (size, sizes) {
     if (self->rank == 0) send_key(self, 0, *size, next, 4);
     receive_key(self, previous, *size, previous, 4);
@@ -68,7 +34,7 @@ static void transpose_in_passing(member *self) {
     view.strides[1] = ROWS;
     assert_ok(hetra_receive(self->group, &view, 0, 0, NULL, NULL));
     for (int i = 0; i < ROWS * COLUMNS; i++) {
-      assert_int_equal(((int32_t *)flat.data)[i % COLUMNS * ROWS + i / COLUMNS], element(0, i));
+      assert_int_equal(((int32_t *)flat.data)[i % COLUMNS * ROWS + i / COLUMNS], i);
     }
   }
   free(flat.data);
@@ -142,11 +108,11 @@ TEST(any_source_waits_for_a_ranks_own_queued_send_after_the_others_have_left) {
 }
 
 static void cross_on_streams(member *self) {
-  enum { STREAMS = 8 };
+  enum { STREAMS = 20 };
   hetra_stream *streams[2 * STREAMS];
   hetra_view views[2 * STREAMS];
-  // Small ones first, to use up the buffering, and received last.
-  for (int32_t i = 0; i < 8; i++) send_key(self, i, 3, 1 - self->rank, 99);
+  // These must be buffered, since they are received last.
+  for (int32_t i = 0; i < 8; i++) send_key(self, i, 32768, 1 - self->rank, 99);
   for (int32_t i = 0; i < 2 * STREAMS; i++) {
     streams[i] = new_stream();
     views[i] = message(i < STREAMS ? i : -1, UNBUFFERED);
@@ -159,10 +125,23 @@ static void cross_on_streams(member *self) {
     hetra_stream_release(streams[i]);
     check_and_free(views[i], i % STREAMS);
   }
-  for (int32_t i = 0; i < 8; i++) receive_key(self, i, 3, 1 - self->rank, 99);
+  for (int32_t i = 0; i < 8; i++) receive_key(self, i, 32768, 1 - self->rank, 99);
 }
 
-TEST(eight_sends_can_wait_at_once_however_many_are_buffered) { run_threads(2, cross_on_streams); }
+TEST(many_sends_can_wait_at_once_behind_eight_that_are_buffered) {
+  run_threads(2, cross_on_streams);
+}
+
+static void send_ahead_of_a_barrier(member *self) {
+  for (int32_t i = 0; i < 100; i++) {
+    if (self->rank == 0) send_key(self, i, 32768, 1, 0);
+    meet(self);
+    if (self->rank == 1) receive_key(self, i, 32768, 0, 0);
+    meet(self);
+  }
+}
+
+TEST(a_rank_that_only_sends_gets_its_buffering_back) { run_threads(2, send_ahead_of_a_barrier); }
 
 static void write_to_oneself(member *self) {
   hetra_stream *stream = new_stream();
@@ -170,7 +149,9 @@ static void write_to_oneself(member *self) {
   hetra_view view = message(0, UNBUFFERED);
   block_until_open(stream, &closed);
   assert_ok(hetra_send(self->group, &view, 0, 0, stream));
-  for (int64_t i = 0; i < UNBUFFERED; i++) ((int32_t *)view.data)[i] = element(6, i);
+  hetra_view later = message(6, UNBUFFERED);
+  assert_ok(hetra_copy(&later, &view, NULL));
+  free(later.data);
   open_gate(&closed);
   receive_key(self, 6, UNBUFFERED, 0, 0);
   assert_ok(hetra_stream_synchronize(stream));
@@ -305,6 +286,8 @@ static void refuse_and_stay_usable(member *self) {
   assert_invalid(hetra_receive(self->group, &view, -2, 0, NULL, NULL), "source is -2");
   assert_invalid(hetra_send(self->group, NULL, 0, 0, NULL), "input is missing");
   assert_invalid(hetra_receive(NULL, &view, 0, 0, NULL, NULL), "group");
+  send_key(self, 0, 4, 0, 0);
+  receive_key(self, 0, 4, 0, 0);
   int64_t before = allocation_count();
   assert_ok(hetra_send(self->group, &view, 0, 0, NULL));
   assert_ok(hetra_receive(self->group, &view, 0, 0, NULL, NULL));
@@ -312,6 +295,6 @@ static void refuse_and_stay_usable(member *self) {
   check_and_free(view, 0);
 }
 
-TEST(bad_arguments_are_named_and_a_message_allocates_nothing) {
+TEST(bad_arguments_are_named_and_a_warm_message_allocates_nothing) {
   run_threads(1, refuse_and_stay_usable);
 }

@@ -32,6 +32,8 @@ hetra_status session_check(const char *what, int code) {
   return hetra_fail(HETRA_ERROR_SYSTEM, "%s failed: %s", what, text);
 }
 
+bool session_is_multiple(void) { return thread_level == MPI_THREAD_MULTIPLE; }
+
 const char *session_obstacle(void) {
   if (has_ended) return "MPI has been finalised";
   int is_allowed = thread_level >= MPI_THREAD_SERIALIZED;

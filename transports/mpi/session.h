@@ -25,6 +25,9 @@ HETRA_MUST_CHECK hetra_status session_begin(const hetra_transport_request *reque
 // Why this thread may not call MPI, or NULL if it may.
 const char *session_obstacle(void);
 
+// Whether a thread may call MPI while the program is inside it.
+bool session_is_multiple(void);
+
 // Turns what an MPI function returned into a status.
 HETRA_MUST_CHECK hetra_status session_check(const char *what, int code);
 

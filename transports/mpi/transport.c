@@ -260,6 +260,7 @@ static hetra_status connect_ranks(const hetra_transport_request *request,
   connection *c = NULL;
   session_lock();
   hetra_status status = open_connection(request, &c);
+  transport->no_progress_thread = !session_is_multiple();
   session_unlock();
   if (status != HETRA_OK || !c) return status;
   transport->context = c;

@@ -1,10 +1,8 @@
-// Every collective but the all-reduce, and messages.
+// Every collective but the all-reduce.
 #include "comm/device/calls.h"
 
 #include "comm/device/pieces.h"
 #include "comm/device/relay.h"
-#include "hetra/copy.h"
-#include "memory/pinned.h"
 
 hetra_status hetra_check_device_ranks(const hetra_group *group) {
   if (group->channel.size <= HETRA_MAX_DEVICE_RANKS) return HETRA_OK;
@@ -134,27 +132,5 @@ hetra_status hetra_device_collective(hetra_group *group, const hetra_routing *ro
   }
   hetra_status status = dispatch(group, fabric, routing, operands, stream);
   hetra_fabric_release(fabric);
-  return status;
-}
-
-// ---- Messages
-
-hetra_status hetra_device_message(const hetra_operands *operands, hetra_stream *stream,
-                                  hetra_status (*pass)(void *context, const hetra_view *copy,
-                                                       hetra_stream *stream),
-                                  void *context) {
-  const hetra_operand *operand = operands->list;
-  const hetra_view *view = operand->view;
-  HETRA_TRY(hetra_stream_resolve_on(view->device, &stream));
-  HETRA_TRY(hetra_stream_refuse_capture(stream, "a message"));
-  hetra_allocation pinned;
-  HETRA_TRY(hetra_allocate_for_staging(operand->extent.count * operand->extent.element_size, stream,
-                                       &pinned));
-  hetra_view copy = hetra_view_dense(pinned.data, view->dtype, view->rank, view->shape);
-  bool receives = operand->access == HETRA_WRITE;
-  hetra_status status = receives ? HETRA_OK : hetra_copy(view, &copy, stream);
-  if (status == HETRA_OK) status = pass(context, &copy, stream);
-  if (status == HETRA_OK && receives) status = hetra_copy(&copy, view, stream);
-  hetra_free(&pinned);
   return status;
 }

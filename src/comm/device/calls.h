@@ -1,5 +1,4 @@
-// Collectives and messages on a device other than the CPU. docs/device-collectives.md describes
-// them.
+// Collectives on a device other than the CPU. docs/device-collectives.md describes them.
 //
 // Each queues work and returns. The views have been checked, and the stream is their device's.
 #ifndef HETRA_COMM_DEVICE_CALLS_H
@@ -30,11 +29,5 @@ HETRA_MUST_CHECK hetra_status hetra_device_route(hetra_group *group, hetra_fabri
 // Reads all of `call` but its operands.
 HETRA_MUST_CHECK hetra_status hetra_device_reduce(hetra_group *group, hetra_fabric *fabric,
                                                   const hetra_fused *call, hetra_stream *stream);
-
-// Calls `pass` with a dense copy in pinned memory of the one operand, and the resolved stream.
-HETRA_MUST_CHECK hetra_status hetra_device_message(
-    const hetra_operands *operands, hetra_stream *stream,
-    hetra_status (*pass)(void *context, const hetra_view *copy, hetra_stream *stream),
-    void *context);
 
 #endif

@@ -34,12 +34,14 @@ static const field fields[] = {FIELD(move, "from", from),
                                HEADER("number", step.number),
                                HEADER("collective", step.call.collective),
                                HEADER("traits", step.call.traits),
-                               HEADER("chunk", letter.chunk),
-                               HEADER("first_chunk", letter.first_chunk),
-                               HEADER("port", letter.port),
-                               HEADER("dtype", letter.message.dtype),
-                               HEADER("rows", letter.message.rows),
-                               HEADER("columns", letter.message.columns),
+                               HEADER("type", p2p.packet.kind),
+                               HEADER("size", p2p.packet.size),
+                               HEADER("source", p2p.packet.source),
+                               HEADER("tag", p2p.packet.tag),
+                               HEADER("id", p2p.packet.id),
+                               HEADER("dtype", p2p.packet.dtype),
+                               HEADER("rows", p2p.packet.rows),
+                               HEADER("columns", p2p.packet.columns),
                                {0}};
 
 typedef struct scene {
@@ -51,8 +53,8 @@ typedef struct scene {
 } scene;
 
 static hetra_header header_for(const char *text, int32_t from) {
-  static const char *const verbs[] = {"noise",  "farewell", "hello", "ready",  "refusal",
-                                      "failed", "receipt",  "step",  "letter", "left"};
+  static const char *const verbs[] = {"noise",  "farewell", "hello",  "ready", "refusal",
+                                      "failed", "step",     "packet", "left"};
   hetra_header header = {.rank = from};
   FOR_EACH (verb, verbs) {
     if (strncmp(text, *verb, strlen(*verb)) == 0) header.kind = (int32_t)(verb - verbs);
@@ -63,12 +65,11 @@ static hetra_header header_for(const char *text, int32_t from) {
     header.step.sequence = 1;
     header.step.call.collective = HETRA_COLLECTIVE_BARRIER;
     header.step.number = HETRA_FIRST_STEP;
-  } else if (header.kind == HETRA_FRAME_LETTER) {
+  } else if (header.kind == HETRA_FRAME_PACKET) {
     header.spans.count = 1;
     header.spans.list[0].end = MESSAGE_BYTES;
-    header.letter.chunk = 1;
-    header.letter.message =
-        (hetra_description){HETRA_COLLECTIVE_SEND, HETRA_U8, .rows = 1, .columns = MESSAGE_BYTES};
+    header.p2p.packet = (hetra_packet){HETRA_PACKET_EAGER, HETRA_U8, .size = MESSAGE_BYTES,
+                                       .rows = 1, .columns = MESSAGE_BYTES};
   } else if (header.kind == HETRA_FRAME_REFUSAL || header.kind == HETRA_FRAME_FAILED) {
     header.notice.status = HETRA_ERROR_ABORTED;
   }
