@@ -102,15 +102,17 @@ static bool to_values(const char *name, PyObject *object, hetra_value *values) {
 static bool add_node(hetra_graph_builder *builder, PyObject *described) {
   hetra_node node = {sizeof node, .function = run_node};
   int kind;
-  PyObject *inputs, *outputs, *peer, *tag, *function;
-  if (!PyArg_ParseTuple(described, "siOOOOffO", &node.name, &kind, &inputs, &outputs, &peer, &tag,
-                        &node.eps, &node.weight_bias, &function)) {
+  PyObject *inputs, *outputs, *peer, *tag, *eps, *bias, *function;
+  if (!PyArg_ParseTuple(described, "siOOOOOOO", &node.name, &kind, &inputs, &outputs, &peer, &tag,
+                        &eps, &bias, &function)) {
     return false;
   }
   node.kind = (hetra_node_kind)kind;
   node.context = function;
   return to_values("inputs", inputs, node.inputs) && to_values("outputs", outputs, node.outputs) &&
          py_to_int32("the peer", peer, &node.peer) && py_to_int32("tag", tag, &node.tag) &&
+         py_to_float("eps", eps, &node.eps) &&
+         py_to_float("weight_bias", bias, &node.weight_bias) &&
          py_check(hetra_graph_add_node(builder, &node, NULL));
 }
 

@@ -16,6 +16,14 @@ static const char *first_element(PyObject *host) {
   return (char *)py_view_of(host)->data + py_view_of(host)->offset;
 }
 
+// A cast would give zero for a subnormal in a thread that flushes them.
+static double widen(const float *element) {
+  uint32_t bits;
+  memcpy(&bits, element, sizeof bits);
+  if (bits & 0x7f800000) return *element;
+  return (int32_t)(bits & 0x7fffff) * (bits >> 31 ? -0x1p-149 : 0x1p-149);
+}
+
 static PyObject *number_at(const void *element, hetra_dtype dtype) {
   switch (dtype) {
     case HETRA_F64: return PyFloat_FromDouble(*(const double *)element);
@@ -28,7 +36,7 @@ static PyObject *number_at(const void *element, hetra_dtype dtype) {
     case HETRA_U32: return PyLong_FromLongLong(*(const uint32_t *)element);
     case HETRA_U64: return PyLong_FromUnsignedLongLong(*(const uint64_t *)element);
     case HETRA_BOOL: return PyBool_FromLong(*(const uint8_t *)element);
-    default: return PyFloat_FromDouble(*(const float *)element);
+    default: return PyFloat_FromDouble(widen(element));
   }
 }
 
