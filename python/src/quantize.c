@@ -4,7 +4,13 @@
 #include "operations.h"
 
 bool py_borrow_scale_factor(py_call *call, PyObject *scale_factor, hetra_quant *quant) {
-  if (!scale_factor) return true;
+  if (!scale_factor) {
+    // No default suits all data: too small a scale saturates, and too large a one gives zeros.
+    bool is_nvfp4 = quant->format == HETRA_QUANT_NVFP4;
+    return (!is_nvfp4 && quant->format != HETRA_QUANT_FP8_STATIC) ||
+           py_fail(PyExc_ValueError, "scale_factor is missing, and %s needs it",
+                   is_nvfp4 ? "NVFP4" : "static FP8");
+  }
   if (PyFloat_Check(scale_factor) || !PyObject_HasAttrString(scale_factor, "__dlpack__")) {
     if (!py_to_float("scale_factor", scale_factor, &quant->scale_value)) return false;
     // The library would blame scale_value, which Python does not have.
@@ -51,10 +57,31 @@ bool py_borrow_quant_outputs(py_call *call, PyObject *like, const hetra_view *in
          py_borrow(call, "scale_out", outputs[1], PY_WRITE, &quant->scale_out);
 }
 
-#define QUANT_PARAMETERS                                                                        \
-  "scale_factor=1.0, group_size=128, layout='swizzled_128x4', quant_out=None, scale_out=None, " \
+#define QUANT_PARAMETERS                                                                         \
+  "scale_factor=None, group_size=128, layout='swizzled_128x4', quant_out=None, scale_out=None, " \
   "stream=None"
 enum { SCALE_FACTOR, GROUP_SIZE, LAYOUT, QUANT_OUT, SCALE_OUT, STREAM };
+
+// Of scales that py_borrow_quant_outputs has allocated. A matrix product reads whole tiles, and a
+// stray NaN there would spread.
+static hetra_status zero_padding(const hetra_quant *quant, hetra_stream *stream) {
+  if (quant->format == HETRA_QUANT_NVFP4 && quant->layout != HETRA_SCALES_LINEAR) {
+    return hetra_fill(0, quant->scale_out, stream);
+  }
+  if (quant->format != HETRA_QUANT_FP8_GROUP || quant->scale_out->shape[0] % 4 == 0)
+    return HETRA_OK;
+  hetra_view padded = *quant->scale_out;
+  padded.shape[0] = padded.strides[1] = (padded.shape[0] + 3) / 4 * 4;
+  padded.strides[0] = 1;
+  return hetra_fill(0, &padded, stream);
+}
+
+static hetra_status queue(const hetra_view *input, const hetra_norm *norm, const hetra_quant *quant,
+                          bool has_new_scales, hetra_stream *stream) {
+  if (has_new_scales) HETRA_TRY(zero_padding(quant, stream));
+  return norm ? hetra_add_rms_norm_quantize(input, norm, quant, stream)
+              : hetra_quantize(input, quant, stream);
+}
 
 // `options` are the QUANT_PARAMETERS, and `norm` may be NULL.
 static PyObject *run(py_call *call, PyObject *like, const hetra_view *input, const hetra_norm *norm,
@@ -72,15 +99,14 @@ static PyObject *run(py_call *call, PyObject *like, const hetra_view *input, con
     return NULL;
   }
   hetra_quant quant = {sizeof quant, (hetra_quant_format)format, (hetra_scale_layout)layout,
-                       .scale_value = 1, .group_size = 128};
+                       .group_size = 128};
   if (!py_to_int64("group_size", options[GROUP_SIZE], &quant.group_size) ||
       !py_borrow_scale_factor(call, options[SCALE_FACTOR], &quant)) {
     return NULL;
   }
   PyObject *outputs[] = {options[QUANT_OUT], options[SCALE_OUT]};
   bool done = py_borrow_quant_outputs(call, like, input, outputs, &quant) &&
-              PY_RUN(call, norm ? hetra_add_rms_norm_quantize(input, norm, &quant, call->stream)
-                                : hetra_quantize(input, &quant, call->stream));
+              PY_RUN(call, queue(input, norm, &quant, !options[SCALE_OUT], call->stream));
   PyObject *codes = done ? py_result(outputs[0], options[QUANT_OUT], like) : NULL;
   PyObject *scales = outputs[1] ? outputs[1] : Py_None;
   PyObject *result =

@@ -379,7 +379,7 @@ static void differ_in_a_parameter(member *self) {
       recipe_for(pattern, (recipe){HETRA_F32, plan->tokens, 16 * (plan->tokens < 3 ? 47 : 65)});
   from.quant.scale_value = is_odd && plan->which == SCALE_FACTOR ? 0.25F : 1.5F;
   from.zero_eps = is_odd && plan->which == EPS;
-  from.weight_bias = is_odd && plan->which == WEIGHT_BIAS;
+  from.weight_bias = is_odd && plan->which == WEIGHT_BIAS ? 1 : 0;
   check_pattern(self, pattern, from);
 
   from.sharded = true;

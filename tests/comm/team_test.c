@@ -217,7 +217,8 @@ static void last_has_its_own_stride(const teammate *self) {
 static void last_has_its_own_eps(const teammate *self) {
   hetra_view input = hetra_view_1d(rows[0], HETRA_F32, 8),
              gamma = hetra_view_1d(rows[1], HETRA_F32, 8);
-  hetra_norm norm = {sizeof norm, .gamma = &gamma, .norm_out = &input, .eps = self->index == 2};
+  hetra_norm norm = {sizeof norm, .gamma = &gamma, .norm_out = &input,
+                     .eps = self->index == 2 ? 1 : 0};
   hetra_fusion fusion = {sizeof fusion, &input, .norm = &norm};
   assert_fails(hetra_all_reduce_fused(self->rank->workspace, &fusion, self->stream),
                HETRA_ERROR_MISMATCH, "members 0 and 2", "eps");

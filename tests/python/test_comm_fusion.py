@@ -181,6 +181,8 @@ def test_the_arguments_are_flashinfers_in_their_order():
         (1, {"workspace": None}, "workspace must be one from create_"),
         (1, {"norm_out": np.frombuffer(bytes(4), np.float32)}, "norm_out .* read-only"),
         (1, {"residual_in": torch.zeros(1, 2)}, r"residual_in is f32\[1, 2\]"),
+        (2, {"scale_factor": None}, "scale_factor is missing, and static FP8 needs it"),
+        (3, {"scale_factor": None}, "scale_factor is missing, and NVFP4 needs it"),
         (2, {"scale_factor": 0}, "scale_factor is 0; it must be finite and positive"),
         (3, {"layout_code": comm.QuantizationSFLayout.SWIZZLED_8x4}, "8[xX]4"),
         (6, {"moe_reduction_device_num_experts": 7}, "moe_reduction_active_experts_token_input"),

@@ -1,5 +1,7 @@
 """The local operations' arguments and results, beside PyTorch's arithmetic."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -25,6 +27,26 @@ def test_the_norm_allocates_in_the_inputs_library(convert):
     assert torch.equal(total, X + RESIDUAL)
     assert_close(torch.from_dlpack(result), torch.rms_norm(total, (256,), GAMMA + 1, 0.25))
     assert hetra.add_rms_norm(x, None, GAMMA, norm_out=total) is total
+
+
+@pytest.mark.parametrize("format", ["fp8_static", "nvfp4"])
+def test_a_format_with_a_scale_factor_has_no_default_for_it(format):
+    with pytest.raises(ValueError, match="scale_factor is missing"):
+        hetra.quantize(X, format)
+    with pytest.raises(ValueError, match="scale_factor is missing"):
+        hetra.add_rms_norm_quantize(X, RESIDUAL, GAMMA, format=format)
+
+
+# Each token has 16 scales of one byte, or two words of them.
+@pytest.mark.parametrize(
+    ("format", "size", "scales"), [("nvfp4", 128 * 16, 5 * 16), ("fp8_group", 8 * 8, 5 * 8)]
+)
+def test_the_padding_of_scales_that_hetra_allocates_is_zero(format, size, scales):
+    x = hetra.from_dlpack(X)
+    hetra.fill(hetra.empty(1 << 16, "uint8"), 255)  # for the allocator to hand out again
+    made = hetra.quantize(x, format, scale_factor=1, group_size=32)[1]
+    memory = ctypes.string_at(torch.from_dlpack(made).data_ptr(), size)
+    assert size - memory.count(0) == scales
 
 
 def test_a_copy_casts():
