@@ -122,8 +122,9 @@ static void disagree(member *self) {
 }
 
 static void expect_different_sizes(member *self) {
-  self->size += self->rank;
-  assert_fails(form(self), HETRA_ERROR_MISMATCH, "rank 1 expects a group of 3");
+  assert_fails(
+      hetra_group_create_with_store(&store, self->rank, 2 + self->rank, NULL, &self->group),
+      HETRA_ERROR_MISMATCH, "rank 1 expects a group of 3");
 }
 
 TEST(all_ranks_learn_the_outcome_before_rank_0_returns) {
