@@ -141,7 +141,7 @@ static int32_t launching_process(void) {
 }
 
 static hetra_venue within_text(hetra_venue outer, const char *text) {
-  return hetra_venue_within(outer, text, text ? strlen(text) : 0);
+  return hetra_venue_within(outer, text, text ? (size_t)hetra_config_length(text) : 0);
 }
 
 static hetra_venue venue_of(const launcher *kind) {
