@@ -150,20 +150,23 @@ TEST(a_failure_is_passed_on_and_not_kept) {
 
 TEST(a_hit_on_another_stream_waits_for_the_result) {
   hetra_tensor *tensor = begin(0), *first = NULL, *second = NULL;
-  hetra_stream *stream = new_stream();
+  hetra_stream *stream = new_stream(), *hitting = new_stream();
   gate held = 0;
   block_until_open(stream, &held);
   HETRA_SCOPED_STREAM_GUARD(guard);
   assert_ok(hetra_stream_guard_enter(&guard, stream));
   assert_ok(call(hetra_tensor_view(tensor), 0, &first));
-  hetra_stream_guard_leave(&guard);
+  assert_ok(hetra_stream_guard_enter(&guard, hitting));
   assert_ok(call(hetra_tensor_view(tensor), 0, &second));
-  assert_true(first == second && !stream_is_idle(NULL));
+  hetra_stream_guard_leave(&guard);
+  assert_true(first == second && !stream_is_idle(hitting));
   open_gate(&held);
+  assert_ok(hetra_stream_synchronize(hitting));
   assert_true(first_value(hetra_tensor_view(second)) == 1);
   hetra_tensor_release(first);
   hetra_tensor_release(second);
   hetra_stream_release(stream);
+  hetra_stream_release(hitting);
   end(tensor);
 }
 
