@@ -28,9 +28,9 @@ HETRA_API hetra_workspace *hetra_clique_workspace(const hetra_clique *clique, in
 // the order of its stream, which other ranks may share; so it blocks if that is the inline one. A
 // NULL stream, or NULL for all, is the current one of the rank's device.
 //
-// If any rank's argument is refused, or the ranks' calls differ, none is made. A call made while
-// another thread is inside one is refused with HETRA_ERROR_BUSY. No rank's output may overlap
-// another rank's operands.
+// If any rank's argument is refused, the ranks' calls differ, or an output overlaps another rank's
+// operands, none is made. A call made while another thread is inside one is refused with
+// HETRA_ERROR_BUSY.
 HETRA_CALL hetra_status hetra_clique_all_reduce(hetra_clique *clique, const hetra_view *inputs,
                                                 const hetra_view *outputs, hetra_operator combiner,
                                                 hetra_stream *const *streams);

@@ -12,7 +12,9 @@ typedef struct clique_rank {
   hetra_workspace *workspace;
   hetra_stream *stream;
   hetra_event *event;
-  hetra_stream *callers;  // during a call
+  // During a call. A plain all-reduce has only the description and the operands.
+  hetra_stream *callers;
+  hetra_fused call;
 } clique_rank;
 
 struct hetra_clique {
@@ -177,19 +179,12 @@ typedef struct request {
   hetra_stream *const *streams;
 } request;
 
-static hetra_status check_rank(clique_rank *self, const request *r, int32_t rank,
-                               hetra_description *description) {
-  hetra_device device;
-  if (r->fusions) {
-    hetra_fused call;
-    HETRA_TRY(hetra_fused_check(self->workspace, NULL, r->fusions[rank], &call));
-    *description = call.description;
-    device = call.input->device;
-  } else {
-    HETRA_TRY(hetra_check_all_reduce(self->group, &r->inputs[rank], &r->outputs[rank], r->combiner,
-                                     description));
-    device = r->inputs[rank].device;
-  }
+static hetra_status check_rank(clique_rank *self, const request *r, int32_t rank) {
+  hetra_fused *call = &self->call;
+  HETRA_TRY(r->fusions ? hetra_fused_check(self->workspace, NULL, r->fusions[rank], call)
+                       : hetra_check_all_reduce(self->group, &r->inputs[rank], &r->outputs[rank],
+                                                r->combiner, &call->operands, &call->description));
+  hetra_device device = call->operands.list[0].view->device;
   if (!hetra_device_equal(device, self->device)) {
     return HETRA_INVALID("input is on %s but the rank is on %s", hetra_device_label(device).text,
                          hetra_device_label(self->device).text);
@@ -199,15 +194,20 @@ static hetra_status check_rank(clique_rank *self, const request *r, int32_t rank
 }
 
 static hetra_status check(hetra_clique *clique, const request *r) {
-  hetra_description first;
+  const hetra_description *first = &clique->ranks[0].call.description;
   for (int32_t rank = 0; rank < clique->size; rank++) {
-    hetra_description call;
-    hetra_status status = check_rank(&clique->ranks[rank], r, rank, &call);
+    const hetra_fused *call = &clique->ranks[rank].call;
+    hetra_status status = check_rank(&clique->ranks[rank], r, rank);
     if (status != HETRA_OK) return HETRA_FAIL(status, "rank %d: %s", rank, hetra_error_message());
-    if (rank == 0) first = call;
-    if (memcmp(&call, &first, sizeof call) != 0) {
+    if (memcmp(&call->description, first, sizeof *first) != 0) {
       return HETRA_INVALID("rank %d's call is %s, but rank 0's is %s", rank,
-                           hetra_describe(&call).text, hetra_describe(&first).text);
+                           hetra_describe(&call->description).text, hetra_describe(first).text);
+    }
+    for (int32_t other = 0; other < rank; other++) {
+      status = hetra_operands_check_apart(&call->operands, &clique->ranks[other].call.operands);
+      if (status == HETRA_OK) continue;
+      return HETRA_FAIL(status, "rank %d's %s of rank %d; each rank needs outputs of its own", rank,
+                        hetra_error_message(), other);
     }
   }
   return HETRA_OK;

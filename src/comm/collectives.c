@@ -250,11 +250,10 @@ static request all_reduce(const hetra_view *input, const hetra_view *output,
 
 hetra_status hetra_check_all_reduce(const hetra_group *group, const hetra_view *input,
                                     const hetra_view *output, hetra_operator combiner,
-                                    hetra_description *description) {
+                                    hetra_operands *operands, hetra_description *description) {
   request r = all_reduce(input, output, combiner);
-  hetra_operands operands;
-  HETRA_TRY(check(&group->channel, &r, &operands));
-  *description = describe(&r, &operands);
+  HETRA_TRY(check(&group->channel, &r, operands));
+  *description = describe(&r, operands);
   return HETRA_OK;
 }
 

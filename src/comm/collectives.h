@@ -6,10 +6,8 @@
 #include "hetra/collectives.h"
 
 // Checks the arguments of hetra_all_reduce and describes the call, without making it.
-HETRA_MUST_CHECK hetra_status hetra_check_all_reduce(const hetra_group *group,
-                                                     const hetra_view *input,
-                                                     const hetra_view *output,
-                                                     hetra_operator combiner,
-                                                     hetra_description *description);
+HETRA_MUST_CHECK hetra_status hetra_check_all_reduce(
+    const hetra_group *group, const hetra_view *input, const hetra_view *output,
+    hetra_operator combiner, hetra_operands *operands, hetra_description *description);
 
 #endif

@@ -208,18 +208,6 @@ static hetra_status await_member(hetra_channel *channel, hetra_volunteer who, in
 static bool is_ready(void *self) { return atomic_load(&((member *)self)->state) == READY; }
 static bool is_enlisted(void *self) { return !is_ready(self); }
 
-static bool is_same_memory(const hetra_operand *ours, const hetra_operand *theirs) {
-  const hetra_view *a = ours->view, *b = theirs->view;
-  if (!ours->extent.count && !theirs->extent.count) return true;
-  bool same = hetra_view_address(a) == hetra_view_address(b) && a->dtype == b->dtype &&
-              ours->extent.count == theirs->extent.count;
-  if (ours->extent.dense && theirs->extent.dense) return same;
-  same &= hetra_view_same_shape(a, b);
-  for (int32_t i = 0; same && i < a->rank; i++)
-    same = a->shape[i] == 1 || a->strides[i] == b->strides[i];
-  return same;
-}
-
 // The name of an operand that the two do not share, or NULL.
 static const char *odd_operand(const hetra_operands *ours, const hetra_operands *theirs) {
   int32_t our_count = ours ? ours->count : 0, their_count = theirs ? theirs->count : 0;
@@ -227,7 +215,7 @@ static const char *odd_operand(const hetra_operands *ours, const hetra_operands 
     if (i >= our_count) return theirs->list[i].name;
     const hetra_operand *own = &ours->list[i];
     if (i >= their_count || strcmp(own->name, theirs->list[i].name) != 0 ||
-        !is_same_memory(own, &theirs->list[i])) {
+        !hetra_operands_coincide(own, &theirs->list[i])) {
       return own->name;
     }
   }

@@ -124,6 +124,27 @@ hetra_status hetra_operands_add_like_first(hetra_operands *operands, const char 
   return hetra_operands_add_like(operands, name, view, access, first->name, first->view);
 }
 
+bool hetra_operands_coincide(const hetra_operand *a, const hetra_operand *b) {
+  if (!a->extent.count && !b->extent.count) return true;
+  return hetra_view_address(a->view) == hetra_view_address(b->view) &&
+         a->view->dtype == b->view->dtype && same_layout(a, b);
+}
+
+hetra_status hetra_operands_check_apart(const hetra_operands *ours, const hetra_operands *theirs) {
+  hetra_device here = ours->list[0].view->device, there = theirs->list[0].view->device;
+  bool are_cpus = here.type == HETRA_DEVICE_CPU && there.type == HETRA_DEVICE_CPU;
+  if (!are_cpus && !hetra_device_equal(here, there)) return HETRA_OK;
+  for (int32_t i = 0; i < ours->count; i++) {
+    for (int32_t j = 0; j < theirs->count; j++) {
+      hetra_operand a = theirs->list[j], b = ours->list[i];
+      if (a.access == HETRA_READ) a.access = HETRA_READ_ONLY;
+      if (b.access == HETRA_READ) b.access = HETRA_READ_ONLY;
+      HETRA_TRY(check_pair(&a, &b));
+    }
+  }
+  return HETRA_OK;
+}
+
 hetra_status hetra_operands_use(const hetra_operands *operands, hetra_stream **stream) {
   HETRA_TRY(hetra_stream_resolve_on(operands->list[0].view->device, stream));
   HETRA_TRY(hetra_stream_admit(*stream));

@@ -42,6 +42,13 @@ HETRA_MUST_CHECK hetra_status hetra_operands_add_like_first(hetra_operands *oper
                                                             const hetra_view *view,
                                                             hetra_access access);
 
+// Whether two operands are the same elements of the same memory.
+bool hetra_operands_coincide(const hetra_operand *a, const hetra_operand *b);
+
+// For two calls that run at once: neither may write what the other uses.
+HETRA_MUST_CHECK hetra_status hetra_operands_check_apart(const hetra_operands *ours,
+                                                         const hetra_operands *theirs);
+
 // Resolves the stream on the operands' device, keeps their tensors' memory for it, and bumps the
 // versions of those that are written.
 HETRA_MUST_CHECK hetra_status hetra_operands_use(const hetra_operands *operands,

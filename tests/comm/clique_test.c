@@ -101,6 +101,27 @@ TEST(one_ranks_wrong_argument_stops_every_ranks_call_and_the_clique_goes_on) {
   hetra_clique_destroy(clique);
 }
 
+TEST(ranks_may_share_what_they_read_but_not_what_one_writes) {
+  hetra_clique *clique = new_clique(2);
+  float values[5] = {1, 1, 1, 1, 1};
+  hetra_view views[COUNT_OF(values)];
+  for (size_t i = 0; i < COUNT_OF(values); i++) views[i] = hetra_view_1d(&values[i], HETRA_F32, 1);
+  assert_invalid(hetra_clique_all_reduce(clique, views, views + 1, HETRA_SUM, NULL),
+                 "rank 1's input overlaps output of rank 0");
+
+  hetra_norm norms[] = {{sizeof *norms, &views[1], &views[2], &views[1], &views[3]},
+                        {sizeof *norms, &views[1], &views[2], &views[1], &views[4]}};
+  hetra_fusion first = {sizeof first, views, .norm = &norms[0]};
+  hetra_fusion second = {sizeof second, views, .norm = &norms[1]};
+  const hetra_fusion *fusions[] = {&first, &second};
+  assert_invalid(hetra_clique_all_reduce_fused(clique, fusions, NULL),
+                 "rank 1's residual_in overlaps residual_out of rank 0");
+  FOR_EACH (value, values) assert_true(*value == 1);
+  norms[0].residual_out = norms[1].residual_out = NULL;
+  assert_ok(hetra_clique_all_reduce_fused(clique, fusions, NULL));
+  hetra_clique_destroy(clique);
+}
+
 TEST(a_failed_stream_or_a_closed_rank_fails_the_call_without_a_hang) {
   trio t;
   deal(&t);
