@@ -8,13 +8,22 @@
 
 typedef struct hetra_patience {
   int64_t deadline, pause;
-  bool interrupted;  // by the hook of hetra_memory_set_interrupt
+  bool interrupted;            // by the hook of hetra_memory_set_interrupt
+  int64_t deadlock_allowance;  // how much longer it may seem deadlocked; 0 if it does not look
 } hetra_patience;
 
 hetra_patience hetra_patience_for(int64_t duration);
 
-// A second in a host function, and otherwise for ever.
+// A second in a host function. Otherwise for ever, unless it seems deadlocked for two seconds: a
+// rank of this process waits for the calling thread, and no stream's worker has anything to do.
 hetra_patience hetra_patience_for_streams(void);
+
+// A number for the calling thread, which others rarely share. Never HETRA_UNKNOWN_THREAD.
+#define HETRA_UNKNOWN_THREAD 0
+uint32_t hetra_thread_number(void);
+
+// Says that a rank is waiting for that thread to make a call. It holds for a few slices.
+void hetra_note_awaited_thread(uint32_t number);
 
 // Sleeps a little longer each time. False once it has run out, or the interrupt hook has ended it.
 bool hetra_patience_pause(hetra_patience *left);

@@ -1,5 +1,6 @@
 #include "comm/call.h"
 
+#include "base/patience.h"
 #include "base/trace.h"
 #include "comm/health.h"
 
@@ -149,12 +150,44 @@ void hetra_call_unclaim(hetra_group *group) {
   atomic_store_explicit(&group->submitting, false, memory_order_release);
 }
 
+// A rank cannot meet a peer whose task for this call, or for a later one, is ahead in its own
+// stream. The note is the group's key, the rank, and the call's low bits.
+static hetra_status check_stream_is_own(const hetra_call *call, hetra_stream *stream) {
+  hetra_channel *channel = &call->group->channel;
+  const uint64_t low_bits = (1 << 22) - 1, group = channel->roster.venue.key[0] >> 32;
+  uint64_t theirs =
+      atomic_exchange(&stream->last_collective,
+                      group << 32 | (uint64_t)channel->rank << 22 | (call->sequence & low_bits));
+  int32_t rank = (int32_t)((uint32_t)theirs >> 22);
+  if (theirs >> 32 != group || rank == channel->rank) return HETRA_OK;
+  // A note of an earlier call wraps round to one that its rank has not made.
+  uint64_t noted = call->sequence + ((theirs - call->sequence) & low_bits);
+  if (noted > atomic_load(&channel->segments[rank]->history.made)) return HETRA_OK;
+  hetra_set_message("ranks %d and %d queued %s on one stream; give each a stream of its own", rank,
+                    channel->rank, hetra_describe(&call->description).text);
+  return hetra_channel_fail(channel, HETRA_ERROR_INVALID_ARGUMENT);
+}
+
+// Ranks of one process can hold each other up through its streams and its allocators.
+static HETRA_NOINLINE hetra_status note_call_in_process(const hetra_call *call,
+                                                        hetra_stream *stream) {
+  const hetra_channel *channel = &call->group->channel;
+  // The thread that sets a rank up is often not the one that goes on to drive it.
+  hetra_collective collective = call->description.collective;
+  if (collective != HETRA_COLLECTIVE_WORKSPACE && collective != HETRA_COLLECTIVE_FABRIC) {
+    atomic_store_explicit(&channel->segments[channel->rank]->caller, hetra_thread_number(),
+                          memory_order_relaxed);
+  }
+  return stream->is_inline ? HETRA_OK : check_stream_is_own(call, stream);
+}
+
 hetra_status hetra_call_queue_part(hetra_call *call, size_t size, hetra_stream *stream) {
   hetra_group *group = call->group;
   if (HETRA_LIKELY(!call->sequence)) {
     call->sequence = ++group->made;
     hetra_history_add(&group->channel.segments[group->channel.rank]->history, call->sequence,
                       &call->description);
+    if (group->channel.shares_process) HETRA_TRY(note_call_in_process(call, stream));
   }
   return queue(call, size, stream);
 }

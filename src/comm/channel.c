@@ -53,6 +53,15 @@ static bool arrived_or_troubled(void *context) {
   return all_arrived(context) || hetra_channel_is_troubled(context);
 }
 
+static void note_ranks_yet_to_call(const hetra_channel *channel) {
+  for (int32_t i = 0; channel->shares_process && i < channel->neighbour_count; i++) {
+    int32_t rank = channel->neighbours[i];
+    if (atomic_load(&channel->segments[rank]->history.made) < channel->sequence) {
+      hetra_channel_note_awaited(channel, rank);
+    }
+  }
+}
+
 // Every flag is looked at once more after the peers are: a rank may finish this step and exit in
 // between, and is then not to blame.
 static HETRA_COLD hetra_status wait_slowly(hetra_channel *channel, int64_t timeout,
@@ -66,6 +75,7 @@ static HETRA_COLD hetra_status wait_slowly(hetra_channel *channel, int64_t timeo
     if (status == HETRA_OK && left <= 0) status = hetra_channel_describe_timeout(channel, timeout);
     if (status != HETRA_OK) return hetra_channel_fail(channel, status);
     HETRA_TRY(hetra_channel_failure(channel));
+    note_ranks_yet_to_call(channel);
     hetra_wait(&channel->commons->bell, arrived_or_troubled, channel, 0,
                hetra_min(left, HETRA_WAIT_SLICE));
   }
@@ -107,6 +117,7 @@ static HETRA_COLD hetra_status check_crossing(hetra_channel *channel, int64_t ti
     if (!is_settled(channel) || now >= *troubled_at + LAST_CHANCE) return status;
   }
   HETRA_TRY(hetra_channel_check_interrupt(channel));
+  note_ranks_yet_to_call(channel);
   return now < deadline ? HETRA_OK : hetra_channel_describe_timeout(channel, timeout);
 }
 

@@ -73,6 +73,9 @@ typedef struct hetra_segment {
   hetra_history history;
   // When a step last began a slice of waiting for other hosts. It only words a timeout, so relaxed.
   _Atomic int64_t polled_at;
+  // The hetra_thread_number of the last to make a collective for this rank, if it shares its
+  // process. Only a hint, so relaxed.
+  _Atomic uint32_t caller;
   atomic_bool left;
   hetra_failure_record failures[HETRA_FAILURE_RECORDS];
   // From the second lane on, nothing takes memory until it is used.
@@ -115,6 +118,7 @@ typedef struct hetra_channel {
   int32_t neighbour_count, neighbours[HETRA_MAX_HOST_RANKS];
   int lifelines[HETRA_MAX_HOST_RANKS];  // -1 for the ranks of this process
   hetra_roster roster;
+  bool shares_process;  // with another rank
   // A channel of the same ranks whose failures and departures are this one's too, or NULL.
   const struct hetra_channel *guardian;
 

@@ -57,8 +57,11 @@ static hetra_status attach(void *context, const hetra_roster *roster, hetra_cred
     HETRA_TRY(hetra_shared_memory_map(all[i].memory, memory_size(channel), &memory));
     channel->segments[channel->neighbours[i]] = memory;
     hetra_close(&all[i].memory);
-    if (roster->processes[i].token == roster->processes[own].token) continue;
-    HETRA_TRY(hetra_lifeline_adopt(&all[i].lifeline, &channel->lifelines[i]));
+    if (roster->processes[i].token == roster->processes[own].token) {
+      channel->shares_process = true;
+    } else {
+      HETRA_TRY(hetra_lifeline_adopt(&all[i].lifeline, &channel->lifelines[i]));
+    }
   }
   return HETRA_OK;
 }

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "base/patience.h"
 #include "base/socket.h"
 #include "comm/bridge.h"
 #include "hetra/trace.h"
@@ -101,9 +102,10 @@ hetra_status hetra_channel_check_deaths(const hetra_channel *channel, hetra_rank
   }
   for (int32_t place; (place = hetra_poll(lifelines, count, 0)) >= 0; lifelines[place] = -1) {
     if (hetra_channel_has_left(channel, channel->neighbours[place])) continue;
-    return HETRA_FAIL(HETRA_ERROR_PEER_DIED,
-                      "rank %d died: its process, %d, ended without leaving the group",
-                      channel->neighbours[place], channel->roster.processes[place].id);
+    return HETRA_FAIL(
+        HETRA_ERROR_PEER_DIED,
+        "rank %d died: its process, %d, ended or called exec without leaving the group",
+        channel->neighbours[place], channel->roster.processes[place].id);
   }
   // Neighbours too: one whom the transport has lost may still be waiting for the group to form.
   for (int32_t i = 0; channel->bridge && i < members.count; i++) {
@@ -171,6 +173,13 @@ hetra_status hetra_channel_check_thread(const hetra_channel *channel) {
   if (status == HETRA_OK) return status;
   return HETRA_FAIL(status, "rank %d cannot reach the other hosts: %s", channel->rank,
                     hetra_error_message());
+}
+
+void hetra_channel_note_awaited(const hetra_channel *channel, int32_t rank) {
+  int32_t place = channel->places[rank];
+  if (rank == channel->rank || place < 0 || channel->lifelines[place] >= 0) return;
+  hetra_note_awaited_thread(
+      atomic_load_explicit(&channel->segments[rank]->caller, memory_order_relaxed));
 }
 
 uint64_t hetra_channel_last_call(const hetra_channel *channel, int32_t rank) {

@@ -46,6 +46,10 @@ bool hetra_channel_has_left(const hetra_channel *channel, int32_t rank);
 // The number of the last call that a rank has begun, or 0.
 uint64_t hetra_channel_last_call(const hetra_channel *channel, int32_t rank);
 
+// Says that this rank is waiting for `rank` to make a call. If that is a thread of this process, it
+// then stops waiting for memory that this wait may be holding up. Repeat it every slice.
+void hetra_channel_note_awaited(const hetra_channel *channel, int32_t rank);
+
 // Whether a collective could still succeed. A rank that has gone fails the group.
 HETRA_MUST_CHECK hetra_status hetra_channel_status(hetra_channel *channel);
 

@@ -72,7 +72,7 @@ TEST(a_killed_and_unreaped_rank_is_named_at_the_next_look_and_a_new_group_works)
 static void exec_instead_of_calling(member *self) {
   const int *input = self->context;
   if (self->rank == 0) {
-    assert_fails(hetra_barrier(self->group, NULL), HETRA_ERROR_PEER_DIED, "rank 1 died");
+    assert_fails(hetra_barrier(self->group, NULL), HETRA_ERROR_PEER_DIED, "rank 1 died", "exec");
     return;
   }
   assert_int_equal(dup2(input[0], STDIN_FILENO), STDIN_FILENO);

@@ -56,6 +56,7 @@ static hetra_status queue_task(hetra_relay *relay, hetra_meeting_task *task, boo
                             release_fabric, .sequence = relay->sequence, .has_more = has_more};
   task->fabric = hetra_fabric_retain(relay->fabric);
   hetra_status status = hetra_call_queue_part(&task->call, sizeof *task, stream);
+  if (task->call.release) release_fabric(&task->call);  // it was refused before it was queued
   relay->sequence = task->call.sequence;
   return status;
 }
@@ -139,24 +140,6 @@ static hetra_status find_memory(hetra_relay *relay) {
   return hetra_allocate_for_staging(relay->half_bytes + inbox, relay->stream, &relay->pinned);
 }
 
-// A rank cannot meet a peer whose task for this call, or for a later one, is ahead in its own
-// stream. The note is the group's hash, the rank, and the call's low bits.
-static hetra_status check_stream_is_own(const hetra_relay *relay) {
-  hetra_channel *channel = &relay->group->channel;
-  uint64_t group = hetra_hash(HETRA_HASH_START, &channel->commons, sizeof(void *)) >> 32;
-  uint64_t call = (relay->group->made + 1) & 0xffffff;
-  uint64_t theirs = atomic_exchange(&relay->stream->last_collective,
-                                    group << 32 | (uint64_t)relay->rank << 24 | call);
-  int32_t rank = (int32_t)(theirs >> 24 & 0xff);
-  if (theirs >> 32 != group || rank == relay->rank || (theirs & 0xffffff) < call ||
-      relay->stream->is_inline || relay->capturing || hetra_stream_is_idle(relay->stream)) {
-    return HETRA_OK;
-  }
-  hetra_set_message("ranks %d and %d queued %s on one stream; give each a stream of its own", rank,
-                    relay->rank, hetra_describe(&relay->description).text);
-  return hetra_channel_fail(channel, HETRA_ERROR_INVALID_ARGUMENT);
-}
-
 hetra_status hetra_relay_begin(hetra_relay *relay, hetra_group *group, hetra_fabric *fabric,
                                const hetra_relay_plan *plan, hetra_stream *stream) {
   HETRA_TRY(hetra_check_device_ranks(group));
@@ -173,8 +156,7 @@ hetra_status hetra_relay_begin(hetra_relay *relay, hetra_group *group, hetra_fab
   relay->closes = !relay->capturing && (plan->whole || relay->way == HETRA_BY_TRANSPORT);
   cut(relay, plan);
   HETRA_TRY(hetra_call_claim(group, &relay->description));
-  hetra_status status = check_stream_is_own(relay);
-  if (status == HETRA_OK) status = find_memory(relay);
+  hetra_status status = find_memory(relay);
   if (status == HETRA_OK && (relay->closes || relay->capturing)) {
     status = open_call(relay, plan->whole);
   }

@@ -139,12 +139,20 @@ static void check_deadlines(hetra_endpoint *self) {
   }
 }
 
+static void note_awaited_peers(const hetra_endpoint *self) {
+  for (hetra_list *node = self->pending.next; node != &self->pending; node = node->next) {
+    int32_t peer = HETRA_CONTAINER_OF(node, hetra_request, pending)->receipt.source;
+    if (peer >= 0) hetra_channel_note_awaited(self->channel, peer);
+  }
+}
+
 static HETRA_COLD void check_health(hetra_endpoint *self) {
   self->next_check = self->now + HETRA_WAIT_SLICE;
   check_group(self);
   check_deaths(self, hetra_all_ranks(self->channel));
   if (!self->failure) check_departures(self);
   if (!self->failure) check_deadlines(self);
+  if (self->channel->shares_process) note_awaited_peers(self);
 }
 
 // ---- A pass
