@@ -5,7 +5,8 @@
 //
 // If a rank dies, leaves, is late past the timeout, aborts or makes a different call, this call or
 // the next fails on every rank with a message that names it. The group then stays failed: release
-// it, which never waits for anyone, and form another.
+// it, which never waits for anyone, and form another. Messages can go on after a departure; see
+// hetra/messages.h.
 #ifndef HETRA_GROUP_H
 #define HETRA_GROUP_H
 
@@ -101,7 +102,7 @@ HETRA_API int32_t hetra_group_size(const hetra_group *group);
 // Any thread may call the rest at any time. They do not block, but for a moment in which the news
 // of a failure or a departure is sent to other hosts.
 
-// HETRA_OK, or why no further call can succeed.
+// HETRA_OK, or why no further collective can succeed.
 HETRA_CALL hetra_status hetra_group_status(hetra_group *group);
 
 // Sets how long this rank's waits for a peer may last, those of the group's workspaces and graphs
@@ -116,8 +117,8 @@ HETRA_API double hetra_group_timeout(const hetra_group *group);
 // timeout's message ends with the last few. The caller frees the text with hetra_report_free.
 HETRA_CALL hetra_status hetra_group_last_calls(const hetra_group *group, char **text);
 
-// Leaves now, whoever holds references. Peers can finish the calls that this rank has finished. May
-// be repeated; the handle must still be released.
+// Leaves now, whoever holds references. Peers can finish the calls that this rank has finished, and
+// its pending messages fail. May be repeated; the handle must still be released.
 HETRA_API void hetra_group_close(hetra_group *group);
 
 // Fails the group on all ranks, unless it has failed already. `reason` may be NULL.

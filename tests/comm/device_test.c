@@ -199,6 +199,35 @@ TEST(a_long_queue_of_staged_calls_and_messages_holds_no_more_pinned_memory_than_
   run_on(KERNELS, (job){queue_many_calls, 2});
 }
 
+// Rank 1 sends two elements twice, and rank 0 receives them into every other one of six.
+static void receive_short_messages(member *self) {
+  hetra_stream *stream = own_stream(self);
+  float memory[6] = {1, 2, 3, 4, 5, 6};
+  hetra_view view = hetra_view_1d(NULL, HETRA_F32, self->rank ? 2 : 3);
+  view.device = device_of(self);
+  view.data = remote_buffer(view.device, memory, sizeof memory);
+  view.strides[0] = self->rank ? -1 : 2;
+  view.offset = self->rank ? 5 * sizeof(float) : 0;
+  hetra_receipt receipt;
+  hetra_message message = {sizeof message, &view, 1 - self->rank, .receipt = &receipt};
+  hetra_future *future;
+  assert_ok((self->rank ? hetra_send_async : hetra_receive_async)(self->group, &message, stream,
+                                                                  &future));
+  assert_ok(hetra_future_wait(future, stream, NULL));
+  if (self->rank == 0) view.offset = sizeof(float);
+  assert_ok(hetra_exchange(self->group, self->rank, &message, 1 - self->rank, &message, stream));
+  assert_ok(hetra_stream_synchronize(stream));
+  assert_true(receipt.source == 1 && receipt.count == 2);
+  if (self->rank == 0) assert_memory_equal(memory, ((float[]){6, 6, 5, 5, 5, 6}), sizeof memory);
+  hetra_future_release(future);
+  hetra_stream_release(stream);
+  free(view.data);
+}
+
+TEST(a_message_that_is_shorter_than_its_receive_leaves_the_rest_of_a_devices_view_alone) {
+  run_on(KERNELS, (job){receive_short_messages, 2});
+}
+
 // ---- Choosing a way
 
 static void fall_back(member *self) {

@@ -1,4 +1,5 @@
 // What becomes of messages when a rank leaves, dies or is late, or the group fails.
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "comm/group.h"
@@ -88,25 +89,21 @@ TEST(a_rank_that_stalls_while_writing_does_not_put_off_the_timeout) {
 }
 
 static void send_to_the_dead(member *self) {
-  atomic_int *victim = self->context;
-  if (self->rank == 1) atomic_store(victim, getpid());
   if (self->rank == 0) send_key(self, 0, 1, 1, 0);
   meet(self);
   if (self->rank == 1) _exit(0);
-  char state = 0;
-  for (; state != 'Z' && state != 'X'; sleep_for(1e-3)) {
-    FILE *file = fopen(FORMATTED("/proc/%d/stat", *victim), "re");
-    if (!file || fscanf(file, "%*d %*s %c", &state) != 1) state = 'X';
-    if (file) fclose(file);
-  }
+  await_count(self->context, 1);
   hetra_view view = message(0, 1);
   assert_fails(hetra_send(self->group, &view, 1, 0, NULL), HETRA_ERROR_PEER_DIED, "rank 1");
   free(view.data);
 }
 
 TEST(even_a_small_send_to_a_dead_rank_fails) {
-  run_ranks(
-      (job){send_to_the_dead, 2, .processes = true, .context = shared_zeroed(sizeof(atomic_int))});
+  atomic_int *has_died = shared_zeroed(sizeof *has_died);
+  member *ranks = start_ranks((job){send_to_the_dead, 2, .processes = true, .context = has_died});
+  assert_int_equal(waitid(P_PID, (id_t)ranks[1].process, &(siginfo_t){0}, WEXITED | WNOWAIT), 0);
+  atomic_store(has_died, 1);
+  finish_ranks(ranks);
 }
 
 static void go_on_without_rank_zero(member *self) {
@@ -235,5 +232,5 @@ static void fork_with_a_message_pending(member *self) {
 }
 
 TEST(a_forked_child_is_refused_and_leaves_its_parents_messages_alone) {
-  run_threads(1, fork_with_a_message_pending);
+  run_processes(1, fork_with_a_message_pending);
 }

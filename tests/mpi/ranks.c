@@ -166,6 +166,32 @@ static void reduce_on_workers(int level) {
   MPI_Barrier(MPI_COMM_WORLD);
   MPI_Finalize();
 }
+
+// Each send must move while its rank is in a barrier: MPI's own, if the thread level allows that.
+static void send_across_a_barrier(int level) {
+  enum { COUNT = 300000 };
+  static int32_t values[COUNT];
+  MPI_Init_thread(NULL, NULL, level, &level);
+  hetra_group *group = whole_job();
+  hetra_view view = hetra_view_1d(values, HETRA_I32, COUNT);
+  int wrong = 0;
+  for (int sender = 0; sender < hetra_group_size(group); sender++) {
+    int receiver = (sender + 1) % hetra_group_size(group);
+    hetra_message message = {sizeof message, &view, receiver};
+    hetra_future *sent = NULL;
+    for (int i = 0; i < COUNT; i++) values[i] = i + rank;
+    if (rank == sender) must(hetra_send_async(group, &message, NULL, &sent));
+    if (rank == receiver) must(hetra_receive(group, &view, sender, 0, NULL, NULL));
+    for (int i = 0; rank == receiver && i < COUNT; i++) wrong += values[i] != i + sender;
+    if (level == MPI_THREAD_MULTIPLE) MPI_Barrier(MPI_COMM_WORLD);
+    must(hetra_barrier(group, NULL));
+    if (sent) must(hetra_future_synchronize(sent, HETRA_NO_TIMEOUT, NULL));
+    hetra_future_release(sent);
+  }
+  printf("%d wrong elements: %d\n", rank, wrong);
+  hetra_group_release(group);
+  MPI_Finalize();
+}
 #endif
 
 int main(int argc, char **argv) {
@@ -187,6 +213,10 @@ int main(int argc, char **argv) {
     reduce_on_workers(MPI_THREAD_SERIALIZED);
   } else if (!strcmp(argv[1], "multiple")) {
     reduce_on_workers(MPI_THREAD_MULTIPLE);
+  } else if (!strcmp(argv[1], "send-funneled")) {
+    send_across_a_barrier(MPI_THREAD_FUNNELED);
+  } else if (!strcmp(argv[1], "send-multiple")) {
+    send_across_a_barrier(MPI_THREAD_MULTIPLE);
 #endif
   } else {
     lose_a_rank(argv[1]);

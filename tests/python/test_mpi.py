@@ -84,6 +84,14 @@ def test_streams_drive_mpi_at_the_thread_levels_that_allow_it(mpirun, mpi, level
 
 
 @each_mpi
+@pytest.mark.parametrize("level", ["funneled", "multiple"])
+def test_a_non_blocking_send_moves_while_its_rank_is_in_a_barrier(mpirun, mpi, level):
+    result = mpirun(mpi, f"send-{level}", "aab", program=mpi)
+    assert_all_say(result, range(3), "wrong elements: 0")
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@each_mpi
 def test_a_remote_rank_that_exits_without_leaving_is_named(mpirun, mpi):
     result = mpirun(mpi, "exits", "ab")
     assert_all_say(result, [0], "next call: rank 1 died or cannot be reached: it finalised MPI")

@@ -355,7 +355,7 @@ typedef struct operation {
   checked m;
 } operation;
 
-// On a stream of its own, since any other may be waiting for this very receive.
+// On an urgent stream of its own, since any other may be waiting for this very receive.
 static hetra_status copy_to_device(operation *op) {
   if (op->request.takes_shorter && op->view.rank) {
     int32_t last = op->view.rank - 1;
@@ -363,7 +363,7 @@ static hetra_status copy_to_device(operation *op) {
   }
   if (!op->request.receipt.count) return HETRA_OK;
   hetra_stream *stream;
-  HETRA_TRY(hetra_stream_create(op->view.device, 0, &stream));
+  HETRA_TRY(hetra_stream_create(op->view.device, INT32_MIN, &stream));
   hetra_status status = hetra_copy(&op->m.copy, &op->view, stream);
   hetra_status outcome = hetra_stream_synchronize(stream);
   hetra_stream_release(stream);
