@@ -12,7 +12,7 @@
 #define QUARTER_MIB 65536  // elements
 
 static void send_to_all_then_receive(member *self) {
-  transfer sends[CROWD];
+  transfer sends[CROWD] = {0};
   for (int32_t i = 1; i < self->size; i++) {
     sends[i] = begin_send(self, self->rank, QUARTER_MIB, (self->rank + i) % self->size, 0);
   }
@@ -109,7 +109,7 @@ TEST(matching_costs_the_same_however_many_messages_are_unexpected) {
 
 static void flood(member *self) {
   enum { COUNT = 100, ELEMENTS = 32768 };
-  transfer sends[COUNT + 1];
+  transfer sends[COUNT + 1] = {0};
   for (int32_t i = 0; self->rank == 1 && i <= COUNT; i++) {
     sends[i] = begin_send(self, i, ELEMENTS, 0, i == COUNT);
   }

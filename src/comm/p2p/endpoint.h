@@ -55,38 +55,38 @@ struct hetra_endpoint {
 
 // ---- protocol.c
 
-void hetra_protocol_init(hetra_endpoint *endpoint);
-void hetra_protocol_destroy(hetra_endpoint *endpoint);
+void hetra_protocol_init(hetra_endpoint *self);
+void hetra_protocol_destroy(hetra_endpoint *self);
 
 // Begins a request that is in `pending`.
-void hetra_protocol_start(hetra_endpoint *endpoint, hetra_request *request);
+void hetra_protocol_start(hetra_endpoint *self, hetra_request *request);
 
 // Sends what there is room for, but for long messages only a part. It signals if it leaves more.
-void hetra_protocol_transmit(hetra_endpoint *endpoint);
+void hetra_protocol_transmit(hetra_endpoint *self);
 
 // Handles some of the packets that have come, and at least one if there is any.
-void hetra_protocol_receive(hetra_endpoint *endpoint);
+void hetra_protocol_receive(hetra_endpoint *self);
 
 // Handles all the packets that had come by now. False if some are behind one that a third rank is
 // still writing.
-bool hetra_protocol_drain(hetra_endpoint *endpoint);
+bool hetra_protocol_drain(hetra_endpoint *self);
 
 // For an endpoint that has failed: takes in what was delivered, and then ends the other requests.
-void hetra_protocol_wind_down(hetra_endpoint *endpoint);
+void hetra_protocol_wind_down(hetra_endpoint *self);
 
 // Sets `is_gone`, and ends the sends that had gone out to that rank.
-void hetra_protocol_forget(hetra_endpoint *endpoint, int32_t rank);
+void hetra_protocol_forget(hetra_endpoint *self, int32_t rank);
 
 // ---- progress.c
 
 // Takes over `failure`, which is NULL for success. The request may be gone when this returns.
-void hetra_request_end(hetra_endpoint *endpoint, hetra_request *request, hetra_failure *failure);
+void hetra_request_end(hetra_endpoint *self, hetra_request *request, hetra_failure *failure);
 
 // Ends a request that needs `rank`, which has left.
-HETRA_COLD void hetra_request_end_for_leaving(hetra_endpoint *endpoint, hetra_request *request,
+HETRA_COLD void hetra_request_end_for_leaving(hetra_endpoint *self, hetra_request *request,
                                               int32_t rank);
 
 // Fails the group, with this thread's message. The requests end before the lock is released.
-HETRA_COLD void hetra_endpoint_fail(hetra_endpoint *endpoint, hetra_status status);
+HETRA_COLD void hetra_endpoint_fail(hetra_endpoint *self, hetra_status status);
 
 #endif

@@ -60,22 +60,21 @@ void hetra_p2p_notice_trouble(struct hetra_channel *channel);
 
 // Counts the sends from this rank to itself that have been queued and have not ended: a receive
 // from any source waits for those even when all other ranks have left.
-void hetra_p2p_count_own_sends(hetra_endpoint *endpoint, int32_t change);
+void hetra_p2p_count_own_sends(hetra_endpoint *self, int32_t change);
 
 // Posts the requests, and returns when all have ended.
-void hetra_p2p_run(hetra_endpoint *endpoint, int64_t count, hetra_request *requests);
+void hetra_p2p_run(hetra_endpoint *self, int64_t count, hetra_request *requests);
 
 // Starts the endpoint's thread, unless it has one. hetra_p2p_post needs it.
-HETRA_MUST_CHECK hetra_status hetra_p2p_start_thread(hetra_endpoint *endpoint);
+HETRA_MUST_CHECK hetra_status hetra_p2p_start_thread(hetra_endpoint *self);
 
 // Does not wait. It may call the `finish` of this request and of others.
-void hetra_p2p_post(hetra_endpoint *endpoint, hetra_request *request);
+void hetra_p2p_post(hetra_endpoint *self, hetra_request *request);
 
 // Makes progress until the condition holds or `limit` has passed. Whoever else makes it true then
 // calls hetra_p2p_wake. A limit of 0 does only what the endpoint's thread cannot, and so calls no
 // `finish`.
-void hetra_p2p_wait(hetra_endpoint *endpoint, hetra_condition condition, void *context,
-                    int64_t limit);
-void hetra_p2p_wake(hetra_endpoint *endpoint);
+void hetra_p2p_wait(hetra_endpoint *self, hetra_condition condition, void *context, int64_t limit);
+void hetra_p2p_wake(hetra_endpoint *self);
 
 #endif
