@@ -119,6 +119,8 @@ void hetra_bridge_tell_failure(hetra_bridge *bridge) {
     const hetra_failure_record *record = hetra_channel_failure_record(bridge->channel, which);
     if (record && !atomic_exchange(&bridge->told_failures[which], true)) {
       tell(bridge, HETRA_FRAME_FAILED, record);
+      hetra_link_report_failure(bridge->link, (hetra_status)record->status,
+                                hetra_channel_timeout(bridge->channel));
     }
   }
 }

@@ -186,11 +186,11 @@ static void nap(stopwatch *watch) {
 // Returns false if it gave up.
 static bool drain_all(void) {
   bool is_done = false;
-  for (stopwatch watch = {now()}; !is_done && (!exit_timeout || watch.waited < exit_timeout);) {
+  for (stopwatch watch = {now()}; !is_done && (exit_timeout == 0 || watch.waited < exit_timeout);) {
     is_done = true;
     // A duplication that the other ranks never began would never end.
     for (connection *c = connections; c; c = c->next) {
-      is_done &= drain(c) || (c->is_duplicating && !exit_timeout);
+      is_done &= drain(c) || (c->is_duplicating && exit_timeout == 0);
     }
     if (!is_done) nap(&watch);
   }
