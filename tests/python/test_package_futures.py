@@ -5,7 +5,7 @@ import threading
 import weakref
 
 import pytest
-from package_helpers import held
+from package_helpers import held, run_script
 
 import hetra
 from hetra.dag import DAGOperationFuture, GPUFuture, ResolvedFuture
@@ -15,6 +15,22 @@ from hetra.dag import DAGOperationFuture, GPUFuture, ResolvedFuture
 def empty_table():
     yield
     GPUFuture.gpu_futures.clear()
+
+
+def test_time_for_which_the_process_is_stopped_does_not_count_against_a_timeout():
+    run_script("""
+        import subprocess, time
+        import hetra
+
+        def stop_and_go_on():
+            subprocess.run(["sh", "-c", "kill -STOP $PPID; sleep 1.2; kill -CONT $PPID"])
+            time.sleep(0.2)
+
+        stream = hetra.Stream()
+        stream.launch(time.sleep, 0.1)
+        stream.launch(stop_and_go_on)
+        hetra.Future(stream=stream).result(timeout=1)
+    """)
 
 
 def test_a_resolved_future_gives_its_value_and_the_base_is_abstract():

@@ -68,8 +68,11 @@ static void warm_up(medley *music) {
   member *self = music->owner;
   assert_ok(hetra_barrier(self->group, music->spare_stream));
   assert_ok(hetra_stream_synchronize(music->spare_stream));
+  hetra_tensor *spacer;  // so that one mapping reaches further than any batch will
+  assert_ok(hetra_workspace_allocate(self->workspace, HETRA_U8, 1, &(int64_t){32 << 20}, &spacer));
   check_pattern(self, HETRA_PATTERN_ALL_REDUCE,
                 (recipe){HETRA_F32, 16, SLOWED ? 16 : 2560, .lender = self->workspace});
+  hetra_tensor_release(spacer);
   play_apart(music);
 }
 
@@ -128,7 +131,11 @@ TEST(mixed_collectives_are_right_and_memory_is_flat) {
 
 // ---- The checks can fail
 
-static void contribute_other_data(medley *self) { self->salt += self->owner->rank; }
+static void contribute_other_data(medley *self) {
+  self->salt += self->owner->rank;
+  self->no_shards = true;  // or the library would find the other gamma first
+}
+
 static void leak_a_descriptor(medley *self) { assert_true(dup(self->owner->rank) >= 0); }
 static void leak_heap(medley *self) { allocate((size_t)self->owner->size, 16 << 10); }
 

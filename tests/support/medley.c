@@ -32,7 +32,7 @@ static void prepare_fused(medley *self, piece *next) {
   from.hidden = count / (from.tokens ? from.tokens : 1) + 1;
   if (needs_blocks || !one_in(shared, 3)) from.hidden = (from.hidden + 15) / 16 * 16;
   if (one_in(shared, 4)) from.filling = (filling)random_between(shared, SPECIAL, MINUS_ZEROS);
-  from.sharded = one_in(shared, 3);
+  from.sharded = one_in(shared, 3) && !self->no_shards;
   from.algorithm = (hetra_algorithm)random_between(shared, 0, 2);
   from.no_residual_in = one_in(shared, 8);
   from.f32_gamma = one_in(shared, 4);

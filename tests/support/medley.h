@@ -19,7 +19,7 @@ typedef struct medley {
   generator shared, own;  // for what the ranks must agree on, and for what they need not
   int64_t salt;           // picks the data
   int64_t large_one_in;   // so rare is a call of several slots
-  bool no_messages;
+  bool no_messages, no_shards;
   hetra_stream *spare_stream;  // that this rank runs some batches on, or NULL
   int64_t collectives;         // that have been checked
 
