@@ -10,11 +10,12 @@ static int32_t host_name(const hetra_attendee *self) {
 static hetra_status check_patience(const hetra_attendee *self) {
   HETRA_TRY(self->meeting->watch(self->meeting->context));
   if (hetra_awake_time() < self->deadline) return HETRA_OK;
-  return HETRA_FAIL(HETRA_ERROR_TIMEOUT,
-                    "rank %d timed out forming a group of %d: rank %d did not answer at @%s. "
-                    "It has not come, or failed before this rank did",
-                    hetra_name_of(self, self->meeting->seat.rank), self->meeting->seat.size,
-                    host_name(self), self->address.text);
+  return HETRA_FAIL(
+      HETRA_ERROR_TIMEOUT,
+      "rank %d reached its timeout forming a group of %d: rank %d did not answer at @%s. "
+      "It has not come, or failed before this rank did",
+      hetra_name_of(self, self->meeting->seat.rank), self->meeting->seat.size, host_name(self),
+      self->address.text);
 }
 
 // Reports this rank's failure, and prefers the host's account, which knows who is missing. If this

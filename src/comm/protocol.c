@@ -105,8 +105,8 @@ hetra_status hetra_blame_absence(int32_t waiter, int32_t size, const int32_t *ab
     hetra_append(ranks, sizeof ranks, "%s%d", i ? ", " : "", absent[i]);
   }
   return HETRA_FAIL(HETRA_ERROR_TIMEOUT,
-                    "rank %d timed out forming a group of %d: rank%s %s did not join", waiter, size,
-                    count > 1 ? "s" : "", ranks);
+                    "rank %d reached its timeout forming a group of %d: rank%s %s did not join",
+                    waiter, size, count > 1 ? "s" : "", ranks);
 }
 
 hetra_status hetra_blame_order(int32_t member, int32_t other) {

@@ -77,7 +77,7 @@ while len(os.listdir("{tmp_path}")) < 2: time.sleep(0.01)"""
         return shlex.join(map(str, command))
 
     outcomes = lines("sh", "-c", f"{job(0)} & {job(1)}; wait")
-    assert ["timed out" in line for line in outcomes] == [True, True], outcomes
+    assert ["reached its timeout" in line for line in outcomes] == [True, True], outcomes
 
 
 def test_ranks_in_containers_that_hide_their_launcher_meet_through_mpi_or_are_told_why_not():

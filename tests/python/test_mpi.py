@@ -105,7 +105,7 @@ def test_the_launcher_ends_a_job_whose_remote_rank_dies(mpirun, mpi, scene):
     assert_all_say(result, [1], "first call: ok")
     assert result.returncode != 0
     assert "next call: ok" not in result.stdout
-    assert "timed out" not in result.stdout
+    assert "reached its timeout" not in result.stdout
 
 
 @each_mpi
