@@ -99,6 +99,18 @@ HETRA_API bool hetra_device_is_started(hetra_device device);
 // failure of any of them.
 HETRA_CALL hetra_status hetra_device_synchronize(hetra_device device);
 
+// Blocks until all devices have finished their queued work, with any that this work queues, and
+// pending sends have ended. It fails if some of that work does, or at the timeout, which may be
+// HETRA_NO_TIMEOUT. 0 stands for HETRA_TIMEOUT, or for the timeout of a group with queued calls if
+// that is longer.
+//
+// Exit calls it and prints any failure, unless the program has called it and queued nothing since.
+// So call it last, to get the status or to choose the timeout. An exit with a status other than 0
+// waits HETRA_ABNORMAL_EXIT_SECONDS.
+HETRA_CALL hetra_status hetra_drain(double timeout_seconds);
+
+#define HETRA_ABNORMAL_EXIT_SECONDS 1.0
+
 // The current device belongs to the thread. Until the thread sets one it is the process's default,
 // which begins as cpu:0. None of these starts a device.
 HETRA_API hetra_device hetra_current_device(void);

@@ -60,8 +60,9 @@ typedef enum hetra_node_kind {
 } hetra_node_kind;
 
 // Runs on the host once its inputs are complete, and never beside another of the graph's functions.
-// It may compute by itself, or queue Hetra's operations and its own kernels on `stream`. The views
-// are in the node's order, and an absent value's has dtype 0. To fail, return hetra_fail(...).
+// It may compute by itself, or queue Hetra's operations and its own kernels on `stream`, which is
+// current. The views are in the node's order, and an absent value's has dtype 0. To fail, return
+// hetra_fail(...).
 typedef hetra_status (*hetra_node_function)(void *context, const hetra_view *inputs,
                                             const hetra_view *outputs, hetra_stream *stream);
 

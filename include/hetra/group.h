@@ -99,6 +99,10 @@ HETRA_API void hetra_group_release(hetra_group *group);
 HETRA_API int32_t hetra_group_rank(const hetra_group *group);
 HETRA_API int32_t hetra_group_size(const hetra_group *group);
 
+// Blocks until this rank's queued calls, pending sends and runs of graphs have ended, on whatever
+// stream. It fails if one of them does meanwhile, or if none advances for the group's timeout.
+HETRA_CALL hetra_status hetra_group_synchronize(hetra_group *group);
+
 // Any thread may call the rest at any time. They do not block, but for a moment in which the news
 // of a failure or a departure is sent to other hosts.
 

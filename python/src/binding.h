@@ -28,6 +28,7 @@ static inline PyObject *py_take_report(char *report) {
 
 bool py_init_errors(PyObject *module);
 bool py_init_threads(PyObject *module);
+bool py_init_exit(PyObject *module);
 bool py_init_dtype(PyObject *module);
 bool py_init_device(PyObject *module);
 bool py_init_stream(PyObject *module);
@@ -80,6 +81,11 @@ bool py_blame(PyObject *type, const char *name, const char *what);
 // For a callback: turns the pending exception into HETRA_ERROR_ABORTED and a message. Whoever gets
 // that failure next raises AbortedError with the exception as its cause.
 hetra_status py_fail_with_exception(void);
+
+// Exit reports a failure that was noted, with this thread's message, unless it has been forgotten:
+// because a message that is raised quotes it, or with NULL.
+void py_note_unseen_failure(void);
+void py_forget_unseen_failures(const char *quoted_in);
 
 // ---- Functions and their arguments (arguments.c)
 

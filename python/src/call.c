@@ -143,6 +143,16 @@ static hetra_status do_nothing(PY_UNUSED void *argument) { return HETRA_OK; }
 
 static void let_go(void *keep, PY_UNUSED hetra_status outcome) { py_keep_release(*(void **)keep); }
 
+// The stream now keeps other libraries' memory, which the caller may well have let go.
+static void charge_for_others(const py_call *call) {
+  for (const hetra_view *view = call->views; view < call->views + call->count; view++) {
+    int64_t count;
+    if (view->storage || hetra_view_count(view, &count) != HETRA_OK) continue;
+    hetra_stream_charge(call->stream, hetra_view_address(view),
+                        count * hetra_dtype_size(view->dtype));
+  }
+}
+
 static hetra_status follow_up(py_call *call) {
   if (call->keep) {
     hetra_task task = {do_nothing, let_go};
@@ -150,6 +160,7 @@ static hetra_status follow_up(py_call *call) {
     if (hetra_stream_submit(call->stream, task, &call->keep, sizeof(py_keep *)) != HETRA_OK) {
       HETRA_TRY(hetra_stream_synchronize(call->stream));
     }
+    charge_for_others(call);
   }
   return call->follower ? hetra_stream_wait_stream(call->follower, call->stream) : HETRA_OK;
 }

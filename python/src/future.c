@@ -129,7 +129,6 @@ static void call_back(void *context, PY_UNUSED hetra_status outcome,
     py_leave(entry);
   }
   py_keep_release(keep);
-  py_count_queued(-1);
 }
 
 PY_FUNCTION(
@@ -139,14 +138,10 @@ PY_FUNCTION(
   if (!PyCallable_Check(objects[0])) return py_none_if(py_wrong_type("fn", "callable", objects[0]));
   py_keep *keep = py_keep_create(2, objects);
   if (!keep) return NULL;
-  py_count_queued(1);
   hetra_future *future = hetra_future_retain(cast(self)->future);
   bool added = PY_UNLOCKED(hetra_future_on_completion(future, call_back, keep));
   hetra_future_release(future);
-  if (!added) {
-    py_keep_release(keep);
-    py_count_queued(-1);
-  }
+  if (!added) py_keep_release(keep);
   return py_none_if(added);
 }
 

@@ -171,14 +171,12 @@ PY_FUNCTION(compile, "_compile",
 
 static void end_run(void *keep, PY_UNUSED hetra_status outcome, PY_UNUSED hetra_tensor *value) {
   py_keep_release(keep);
-  py_count_queued(-1);
 }
 
 // Takes over `keep`. `views` are the inputs and then the outputs.
 static hetra_status start_run(hetra_graph *graph, const hetra_view *views, int32_t inputs,
                               int32_t outputs, hetra_stream *stream, py_keep *keep,
                               hetra_future **future) {
-  py_count_queued(1);
   hetra_status status =
       hetra_graph_run(graph, inputs, views, outputs, views + inputs, stream, future);
   if (status == HETRA_OK && hetra_future_on_completion(*future, end_run, keep) == HETRA_OK) {

@@ -205,6 +205,12 @@ PY_FUNCTION(check, "check", "($self)", "Raises the reason, if no further call ca
   return py_none_if(group && PY_UNLOCKED(hetra_group_status(group)));
 }
 
+PY_FUNCTION(synchronize, "synchronize", "($self)",
+            "Waits for this rank's queued calls and runs of graphs, on whatever stream.") {
+  PY_USE_GROUP(group, self);
+  return py_none_if(group && PY_UNLOCKED(hetra_group_synchronize(group)));
+}
+
 PY_FUNCTION(last_calls, "last_calls", "($self)", "Each rank's last collectives, as text.") {
   PY_USE_GROUP(group, self);
   char *text = NULL;
@@ -262,6 +268,7 @@ static PyMethodDef methods[] = {PY_ENTRY_WITH(from_launcher, METH_CLASS),
                                 PY_ENTRY(subgroup),
                                 PY_ENTRY(split),
                                 PY_ENTRY(check),
+                                PY_ENTRY(synchronize),
                                 PY_ENTRY(last_calls),
                                 PY_ENTRY(start_team),
                                 PY_ENTRY(abort_group),

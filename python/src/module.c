@@ -4,6 +4,7 @@
 static bool (*const parts[])(PyObject *module) = {
     py_init_errors,                        //
     py_init_threads,                       //
+    py_init_exit,                          //
     py_init_dtype,                         //
     py_init_device,                        //
     py_init_stream,                        //

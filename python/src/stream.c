@@ -98,7 +98,9 @@ static void release_stream(void *stream, PY_UNUSED hetra_status outcome) {
 PY_FUNCTION(reset, "reset", "($self)", "Waits, then forgets a failure so that work runs again.") {
   hetra_stream *stream = hetra_stream_retain(stream_of(self));
   hetra_task task = {reset_stream, release_stream};
-  return py_none_if(py_wait_task(task, &stream, sizeof(hetra_stream *)));
+  bool is_reset = py_wait_task(task, &stream, sizeof(hetra_stream *));
+  if (is_reset) py_forget_unseen_failures(NULL);
+  return py_none_if(is_reset);
 }
 
 PY_FUNCTION(wait_event, "wait_event", "($self, event)",
@@ -162,6 +164,7 @@ static hetra_status run_function(void *argument) {
     // On the inline stream the exception reaches the caller as it is.
     status = job->is_inline ? hetra_fail(HETRA_ERROR_ABORTED, "a Python function raised")
                             : py_fail_with_exception();
+    if (!job->is_inline) py_note_unseen_failure();
   }
   py_leave(entry);
   return status;
@@ -169,7 +172,16 @@ static hetra_status run_function(void *argument) {
 
 static void finish_function(void *argument, PY_UNUSED hetra_status outcome) {
   py_keep_release(((launched *)argument)->keep);
-  py_count_queued(-1);
+}
+
+// Arrays and bytes say how much memory they keep alive. For anything else this gives -1.
+static int64_t bytes_in(PyObject *object) {
+  if (PyBytes_Check(object) || PyByteArray_Check(object)) return PyObject_Length(object);
+  PyObject *count = PyObject_GetAttrString(object, "nbytes");
+  int64_t bytes = count && PyLong_Check(count) ? PyLong_AsLongLong(count) : -1;
+  Py_XDECREF(count);
+  if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+  return bytes;
 }
 
 static PyObject *launch(PyObject *self, PyObject *given) {
@@ -185,10 +197,14 @@ static PyObject *launch(PyObject *self, PyObject *given) {
     py_keep_release(job.keep);
     return NULL;
   }
-  py_count_queued(1);
   hetra_task task = {run_function, finish_function};
-  return py_none_if(
-      py_call_finish(&call, hetra_stream_submit(call.stream, task, &job, sizeof job)));
+  bool queued = py_call_finish(&call, hetra_stream_submit(call.stream, task, &job, sizeof job));
+  for (Py_ssize_t i = 1; queued && !job.is_inline && i < PyTuple_Size(given); i++) {
+    PyObject *argument = PyTuple_GetItem(given, i);
+    hetra_stream_charge(call.stream, argument, bytes_in(argument));
+    queued = !PyErr_Occurred();
+  }
+  return py_none_if(queued);
 }
 
 static PyMethodDef methods[] = {{"launch", launch, METH_VARARGS,

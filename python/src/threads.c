@@ -14,7 +14,6 @@ static _Atomic int32_t at_the_door, under_lock;
 static atomic_bool closed;
 static _Thread_local bool has_closed;
 
-static _Atomic int32_t queued;
 static _Atomic(py_keep *) released;  // pushing publishes a keep to whoever takes the list
 
 static bool approach(void) {
@@ -109,8 +108,6 @@ void py_leave_under_lock(py_entry entry) {
   under_lock--;
 }
 
-void py_count_queued(int32_t change) { queued += change; }
-
 py_keep *py_keep_create(int32_t count, PyObject *const *objects) {
   py_keep *keep = malloc(sizeof *keep + (size_t)count * sizeof(PyObject *));
   if (!keep) return (py_keep *)PyErr_NoMemory();
@@ -156,9 +153,9 @@ void py_collect(void) {
 
 static void pause_briefly(void) { nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL); }
 
-// A function that is still running afterwards is on its own, as a daemon thread is.
+// It follows exit.c's handler. A function that is still running is on its own, as a daemon thread
+// is.
 static hetra_status close_the_door(void) {
-  for (int i = 0; i < GRACE_MILLISECONDS && queued > 0; i++) pause_briefly();
   closed = has_closed = true;
   while (at_the_door > 0) pause_briefly();
   for (int i = 0; i < GRACE_MILLISECONDS && under_lock > 0; i++) pause_briefly();
@@ -169,7 +166,7 @@ static PyObject *at_exit(PY_UNUSED PyObject *self, PY_UNUSED PyObject *unused) {
   return py_none_if(PY_UNLOCKED(close_the_door()));
 }
 
-static void forget_other_threads(void) { at_the_door = under_lock = queued = 0; }
+static void forget_other_threads(void) { at_the_door = under_lock = 0; }
 
 bool py_init_threads(PY_UNUSED PyObject *module) {
   static PyMethodDef definition = {"at_exit", at_exit, METH_NOARGS};

@@ -34,9 +34,6 @@ void py_leave(py_entry entry);
 hetra_status py_enter_under_lock(py_entry *entry);
 void py_leave_under_lock(py_entry entry);
 
-// Counts callbacks that are queued, which an exiting interpreter gives a moment. Needs no GIL.
-void py_count_queued(int32_t change);
-
 // References that are to be dropped by a thread that must not wait for the GIL.
 typedef struct py_keep {
   struct py_keep *next;

@@ -155,6 +155,10 @@ struct hetra_failure {
   const char *text;
 };
 
+static _Atomic uint64_t failures_made;
+
+uint64_t hetra_failure_count(void) { return atomic_load(&failures_made); }
+
 hetra_failure *hetra_failure_capture(hetra_status status) {
   return hetra_failure_create(status, hetra_error_message());
 }
@@ -162,6 +166,7 @@ hetra_failure *hetra_failure_capture(hetra_status status) {
 hetra_failure *hetra_failure_create(hetra_status status, const char *text) {
   static hetra_failure lost = {1, HETRA_ERROR_OUT_OF_MEMORY,
                                "queued work failed, and there was no memory to keep the reason"};
+  atomic_fetch_add(&failures_made, 1);
   size_t size = strlen(text) + 1;
   hetra_failure *failure = malloc(sizeof *failure + size);
   if (!failure) return hetra_failure_retain(&lost);

@@ -1,6 +1,7 @@
 #include "base/process.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -51,4 +52,9 @@ hetra_status hetra_host_token(uint64_t *token) {
   HETRA_TRY(hetra_shortage_report("cannot find out which host this is"));
   *token = network;
   return HETRA_OK;
+}
+
+hetra_status hetra_at_exit(void (*function)(int status, void *unused)) {
+  if (on_exit(function, NULL) == 0) return HETRA_OK;
+  return HETRA_FAIL(HETRA_ERROR_OUT_OF_MEMORY, "there is no memory to register an exit handler");
 }

@@ -21,4 +21,7 @@ uint64_t hetra_process_token(void);
 // same network namespace.
 HETRA_MUST_CHECK hetra_status hetra_host_token(uint64_t *token);
 
+// Calls `function` with the exit status when the process exits, before those given earlier.
+HETRA_MUST_CHECK hetra_status hetra_at_exit(void (*function)(int status, void *unused));
+
 #endif

@@ -3,6 +3,7 @@
 #include "base/patience.h"
 #include "base/trace.h"
 #include "comm/health.h"
+#include "comm/queued.h"
 
 hetra_status hetra_host_stream(hetra_device device, hetra_stream **stream) {
   return hetra_default_stream(device.type == HETRA_DEVICE_CPU ? device : hetra_cpu(0), stream);
@@ -120,13 +121,13 @@ static void finish(void *argument, hetra_status outcome) {
   hetra_call *call = argument;
   if (HETRA_UNLIKELY(outcome != HETRA_OK)) hetra_call_abandon(call);
   if (call->release) call->release(call);
-  if (call->holds_group) hetra_group_release(call->group);
+  if (call->holds_group) hetra_group_end_work(call->group, outcome);
 }
 
 static hetra_status queue(hetra_call *call, size_t size, hetra_stream *stream) {
   // The caller's reference outlasts a call that runs inline.
   call->holds_group = !stream->is_inline;
-  if (call->holds_group) hetra_group_retain(call->group);
+  if (call->holds_group) hetra_group_begin_work(call->group);
   hetra_task task = {hetra_tracing() ? run_traced : run, finish};
   hetra_status status = hetra_stream_submit_named(stream, NULL, task, call, size);
   call->release = NULL;  // the task has seen to that, or will
@@ -221,6 +222,7 @@ static hetra_status queue_with_team(hetra_call *call, size_t size, const hetra_o
 static hetra_status admit(hetra_call *call, size_t size, const hetra_operands *operands,
                           hetra_stream *stream) {
   HETRA_TRY(operands ? hetra_operands_use(operands, &stream) : hetra_stream_resolve(&stream));
+  if (!operands) HETRA_TRY(hetra_stream_admit(stream));
   if (HETRA_UNLIKELY(stream->team_size > 1)) return queue_with_team(call, size, operands, stream);
   return queue_in_turn(call, size, stream);
 }

@@ -11,8 +11,6 @@
 #include "comm/protocol.h"
 #include "comm/transports.h"
 
-#define DEFAULT_TIMEOUT (600 * HETRA_SECOND)
-
 hetra_status hetra_group_options_read(const hetra_group_options *given,
                                       hetra_group_options *options) {
   *options = (hetra_group_options){0};
@@ -30,7 +28,7 @@ static void set_defaults(hetra_forming *forming) {
   const hetra_channel *parent = forming->parent;
   forming->options =
       parent ? parent->options : (hetra_channel_options){.spin = -1, .numa_node = -1};
-  forming->timeout = parent ? hetra_channel_timeout(parent) : DEFAULT_TIMEOUT;
+  forming->timeout = parent ? hetra_channel_timeout(parent) : HETRA_DEFAULT_TIMEOUT;
   if (parent) forming->seat.site = parent->site;
 }
 

@@ -17,6 +17,10 @@ struct hetra_group {
   uint64_t made;              // calls so far
   _Atomic uint64_t finished;  // of those; storing it hands the channel to the next
   hetra_bell turn;
+  struct {
+    _Atomic uint64_t begun, ended, failed;
+    hetra_bell bell;
+  } work;  // see queued.h
   hetra_teams teams;
   hetra_fabric_slot fabric;
   hetra_channel channel;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/library.h"
 #include "base/sized.h"
+#include "runtime/drain.h"
 #include "runtime/module.h"
 
 static hetra_status load(const char *path, hetra_transport_connect *connect) {
@@ -56,7 +57,13 @@ hetra_status hetra_transports_connect(hetra_transport_request *request,
   q.tries_favourite = false;
   if (!chosen && q.status == HETRA_ERROR_NO_TRANSPORT)
     search = hetra_modules_list_transports(ask, &q);
-  if (q.status == HETRA_OK) return HETRA_OK;
+  if (q.status == HETRA_OK) {
+    // Queued calls need the transport, which may have just arranged to end at exit. If this fails,
+    // they fail then, and say so.
+    static atomic_bool drains_first;
+    hetra_ignore(hetra_drain_at_exit(&drains_first));
+    return HETRA_OK;
+  }
   if (q.status != HETRA_ERROR_NO_TRANSPORT) return HETRA_FAIL(q.status, "%s", q.verdict);
   HETRA_TRY(search);
   if (*q.refusals) return HETRA_FAIL(q.status, "no transport suits this process:%s", q.refusals);

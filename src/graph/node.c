@@ -36,6 +36,9 @@ static hetra_status call_function(const hetra_frame *frame, const hetra_node *no
   for (int i = 0; i < HETRA_MAX_NODE_VALUES; i++) {
     if (node->outputs[i]) hetra_view_bump_version(&call.outputs[i]);
   }
+  // Otherwise work that it queues on NULL would escape the node, to the caller's current stream.
+  HETRA_SCOPED_STREAM_GUARD(guard);
+  HETRA_TRY(hetra_stream_guard_enter(&guard, stream));
   return hetra_call_user(invoke, &call);
 }
 

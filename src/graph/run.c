@@ -2,6 +2,7 @@
 #include "base/fork.h"
 #include "comm/group.h"
 #include "comm/health.h"
+#include "comm/queued.h"
 #include "future/future.h"
 #include "graph/graph.h"
 #include "hetra/trace.h"
@@ -16,6 +17,9 @@ typedef struct stretch {
   hetra_frame *frame;
   int32_t lane, begin, end;
 } stretch;
+
+// The graph whose nodes this thread is running. Another run of it would wait for this thread.
+static HETRA_THREAD_LOCAL const hetra_graph *entered;
 
 // Takes this thread's message.
 static HETRA_COLD void fail(hetra_frame *frame, hetra_status status) {
@@ -68,8 +72,11 @@ static hetra_status run_stretch(void *argument) {
     if (started != HETRA_OK) cancel(frame, started);
     await_previous(frame);
   }
+  const hetra_graph *outer = entered;
+  entered = frame->graph;
   for (int32_t place = s->begin; place < s->end; place++)
     run_node(frame, dag->lanes[s->lane][place]);
+  entered = outer;
   return HETRA_OK;
 }
 
@@ -87,7 +94,9 @@ static void drop_task(hetra_frame *frame) {
   hetra_future_release(frame->previous);
   hetra_future *future = hetra_future_retain(frame->future);
   hetra_failure *failure = atomic_load(&frame->failure);
+  hetra_group *group = frame->is_queued ? graph->dag.group : NULL;
   hetra_graph_release(graph);
+  if (group) hetra_group_end_work(group, hetra_failure_raise(failure));
   hetra_promise_finish(future, failure);
   hetra_future_release(future);
 }
@@ -188,6 +197,8 @@ static hetra_status start(hetra_graph *graph, hetra_run_arguments given, hetra_s
     if (i >= graph->input_count) hetra_storage_bump_version(view->storage);
   }
   hetra_graph_retain(graph);
+  frame->is_queued = graph->group && (graph->lanes[0] || !stream->is_inline);
+  if (frame->is_queued) hetra_group_begin_work(graph->dag.group);
   submit(frame, stream);
   drop_task(frame);
   // The nodes need the device's only stream, which the caller might next make wait for them.
@@ -202,6 +213,9 @@ static hetra_status check_run(const hetra_graph *graph, hetra_run_arguments give
   if (graph->generation != hetra_fork_generation()) {
     return HETRA_FAIL(HETRA_ERROR_INVALID_STATE,
                       "the graph was inherited through fork; compile another in this process");
+  }
+  if (entered == graph) {
+    return HETRA_FAIL(HETRA_ERROR_BUSY, "a graph's own function cannot run it");
   }
   if (input_count != graph->input_count || output_count != graph->output_count) {
     return HETRA_INVALID("the run has %d inputs and %d outputs, but the graph has %d and %d",

@@ -1,6 +1,7 @@
 #include "runtime/backlog.h"
 
 #include "base/error.h"
+#include "runtime/drain.h"
 #include "runtime/stream.h"
 
 #define ALLOWANCE (INT64_C(256) << 20)
@@ -66,6 +67,7 @@ static HETRA_NOINLINE hetra_status mark_and_wait(hetra_stream *stream) {
 
 hetra_status hetra_backlog_admit(hetra_stream *stream, size_t size) {
   hetra_stream_backlog *backlog = &stream->backlog;
+  hetra_drain_note_work();
   int64_t position = charge(backlog, TASK_BYTES + (int64_t)size);
   if (HETRA_LIKELY(position - LOAD(backlog->marked) < CHECKPOINT_INTERVAL)) return HETRA_OK;
   return mark_and_wait(stream);

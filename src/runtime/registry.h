@@ -11,6 +11,7 @@ typedef struct hetra_driver {
   const hetra_backend *origin;   // what the table was copied from, if that is static
   _Atomic int32_t device_count;  // -1 until counted
   hetra_lock lock;               // held while counting or starting a device
+  atomic_bool drains_at_exit;
   _Atomic(hetra_stream *) default_streams[HETRA_MAX_DEVICES];  // NULL until the device starts
 } hetra_driver;
 

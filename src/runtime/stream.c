@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/heap.h"
+#include "runtime/drain.h"
 #include "runtime/trace.h"
 
 static hetra_stream *new_stream(hetra_device device) {
@@ -38,6 +39,7 @@ hetra_status hetra_default_stream(hetra_device device, hetra_stream **stream) {
     hetra_status status = start_locked(device, slot);
     hetra_lock_release(&driver->lock);
     HETRA_TRY(status);
+    if (!atomic_load(slot)->is_inline) HETRA_TRY(hetra_drain_at_exit(&driver->drains_at_exit));
   }
   *stream = atomic_load(slot);
   return HETRA_OK;
@@ -59,6 +61,7 @@ hetra_status hetra_stream_create(hetra_device device, int32_t priority, hetra_st
   HETRA_TRY(hetra_default_stream(device, &started));
   const hetra_backend *table = started->table;
   if (!table->stream_create) return HETRA_UNSUPPORTED(table, "streams beyond the default one");
+  HETRA_TRY(hetra_drain_at_exit(&hetra_driver_of(device)->drains_at_exit));
   hetra_stream *created = new_stream(device);
   if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
   created->priority = hetra_clamp_priority(table, priority);

@@ -243,6 +243,33 @@ TEST(a_run_with_no_future_is_work_of_its_stream_and_fails_as_that_does) {
   for (int mode = 0; mode < 4; mode++) run_ranks((job){run_without_a_future, 1, .context = &mode});
 }
 
+static hetra_status run_own_graph(void *graph, const hetra_view *inputs, const hetra_view *outputs,
+                                  hetra_stream *stream) {
+  hetra_stream *current;
+  HETRA_TRY(hetra_current_stream(hetra_cpu(0), &current));
+  assert_ptr_equal(current, stream);
+  return hetra_graph_run(*(hetra_graph **)graph, 0, inputs, 0, outputs, NULL, NULL);
+}
+
+TEST(a_function_finds_its_stream_current_and_is_refused_its_own_graph) {
+  hetra_graph *graph;
+  sketch *b = new_sketch(NULL);
+  NODE(b, "again", FUNCTION, .function = run_own_graph, .context = &graph);
+  graph = compile(b);
+  hetra_stream *streams[2] = {new_stream()};
+  assert_ok(hetra_default_stream(hetra_cpu(0), &streams[1]));
+  HETRA_SCOPED_STREAM_GUARD(guard);
+  assert_ok(hetra_stream_guard_enter(&guard, streams[0]));
+  FOR_EACH (stream, streams) {
+    trial run;
+    assert_ok(hetra_graph_run(graph, 0, NULL, 0, NULL, *stream, &run.future));
+    assert_fails(finish(&run), HETRA_ERROR_BUSY, "own function");
+  }
+  hetra_stream_guard_leave(&guard);
+  hetra_stream_release(streams[0]);
+  hetra_graph_release(graph);
+}
+
 TEST(an_output_is_refused_exactly_when_it_shares_memory_with_another_argument) {
   enum { EACH = 4, ROOM = 36 * WIDTH };
   sketch *b = new_sketch(NULL);

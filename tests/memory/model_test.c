@@ -38,8 +38,7 @@ static struct {
   int count;
   hetra_memory_counter counters[FAMILIES][3];  // all, small, large
   int64_t retries, ooms, syncs, segments_made, segments_freed, frees, most_live;
-  int64_t reuses, deferrals, failures,
-      trims;  // never reset, to show that the run reached these cases
+  int64_t reuses, deferrals, failures;  // never reset, to show that the run reached these cases
 } model;
 
 static bool has_events, host_accessible;

@@ -4,14 +4,17 @@ import gc
 import math
 import pickle
 import threading
+import time
 import weakref
 
 import numpy as np
 import pytest
+from package_helpers import held
 from ranks import TIMEOUT, Communicator, QueueTransport, on_ranks, on_threads
 
 import hetra
 from hetra.comm import Group, GroupId, team_stream
+from hetra.dag import Graph
 
 
 def part(rank, count=6):
@@ -310,3 +313,67 @@ def test_closing_from_another_thread_ends_a_wait():
         return over.set()
 
     assert on_ranks(2, run)[1]
+
+
+# ---- Leaving `with`
+
+
+def queue_with_graph(group, x, stream):
+    graph = Graph(group)
+    total = graph.all_reduce(graph.input(1, "float32"))
+    graph.compile(total).run(x.copy(), out=x, stream=stream)
+
+
+def queue_message(group, x, stream):
+    if group.rank == 0:
+        x[0] = 2
+        group.send(x, 1, stream=stream)
+    else:
+        group.receive(x, 0, stream=stream)
+
+
+@pytest.mark.parametrize(
+    "queue",
+    [lambda group, x, stream: group.all_reduce(x, stream=stream), queue_message, queue_with_graph],
+)
+def test_leaving_a_groups_block_finishes_what_was_queued(queue):
+    def run(group):
+        x, stream = np.ones(1, np.float32), hetra.Stream()
+        stream.launch(time.sleep, 0.05)
+        queue(group, x, stream)
+        return x
+
+    assert on_ranks(2, run) == [2, 2]
+
+
+def test_leaving_a_workspaces_or_a_cliques_block_finishes_what_was_queued():
+    parts, stream = [np.ones((1, 4), np.float32) for _ in range(2)], hetra.Stream()
+    with hetra.comm.Clique(["cpu", "cpu"]) as clique:
+        stream.launch(time.sleep, 0.05)
+        clique.all_reduce(parts, stream=stream)
+    assert np.array_equal(parts, np.full((2, 1, 4), 2))
+    with hetra.comm.AllReduceFusionContext(group=Group()) as workspace:
+        stream.launch(time.sleep, 0.05)
+        hetra.comm.allreduce_fusion(parts[0] + 1, workspace, 0, output=parts[1], stream=stream)
+    assert np.array_equal(parts[1], np.full((1, 4), 3))
+
+
+def test_leaving_a_groups_block_raises_if_a_call_fails_or_is_held_up_past_the_timeout():
+    stream = hetra.Stream()
+
+    def block(then=lambda: None, **options):
+        with Group(**options) as group:
+            group.barrier(stream=stream)
+            then()
+
+    stream.launch(lambda: time.sleep(0.2) or 1 / 0)
+    with pytest.raises(hetra.AbortedError, match="ZeroDivisionError"):
+        block()
+    stream.reset()
+    with held(stream), pytest.raises(hetra.TimeoutError, match="still queued"):
+        block(timeout=0.01)
+    stream.reset()
+    with held(stream), pytest.raises(KeyError):
+        block({}.popitem)
+    with pytest.raises(hetra.Error):
+        stream.synchronize()

@@ -54,6 +54,7 @@ def test_importing_it_brings_in_neither_pytorch_nor_numpy():
         ("", "comm.create_allreduce_fusion_workspace(group=group)"),
         ("", "comm.allreduce_fusion(x, workspace, 0)"),
         ("stream = hetra.Stream(); group.barrier(stream=stream)", "stream.synchronize()"),
+        ("group.barrier(stream=hetra.Stream())", "group.__exit__(None, None, None)"),
         ("", "dag.Graph(group).compile()"),
         ("graphs = compile_on_both()", "graphs[0](x)"),
         ("graphs = compile_on_both(True)", "graphs[0](x)"),
@@ -80,16 +81,36 @@ os._exit(0)
     assert run_script(script, timeout=50) == "interrupted\n"
 
 
-def test_exiting_with_live_objects_and_calls_that_cannot_finish_is_clean():
+def test_exiting_with_live_objects_and_calls_that_cannot_finish_takes_the_groups_timeout():
     script = f"""{PAIR}
 import numpy
 live = comm.create_allreduce_fusion_workspace()
 buffer, graphs = live.empty(4, numpy.float32), compile_on_both(True)
+group.timeout = 0.3
 graphs[0].run(numpy.zeros((2, 4), "f"))
 comm.allreduce_fusion(numpy.zeros((2, 4), "f"), workspace, 0, stream=hetra.Stream())
-threading.Thread(target=group.receive, args=[x], daemon=True).start()
 """
-    assert run_script(script, timeout=50, PYTHONWARNINGS="error") == ""
+    ended = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=50, check=False
+    )
+    assert ended.returncode == 1
+    assert re.match("hetra: exiting, although queued work failed: .*rank 1", ended.stderr)
+
+
+def test_exit_finishes_queued_calls_before_it_closes_their_transport():
+    script = """
+        import time, hetra, numpy
+        from hetra.comm import Group
+        from ranks import QueueTransport, on_threads
+
+        transports = QueueTransport.connect(2)
+        for group in on_threads(2, lambda r: Group.from_transport(transports[r], host=str(r))):
+            stream, x = hetra.Stream(), numpy.ones(1)
+            stream.launch(time.sleep, 0.1)
+            group.all_reduce(x, stream=stream)
+        stream.launch(print, x)
+    """
+    assert run_script(script, timeout=50, cwd=Path(__file__).parent) == "[2.]\n"
 
 
 def test_exiting_while_a_thread_is_inside_a_transport_is_clean():

@@ -207,6 +207,14 @@ def test_the_failure_of_a_dropped_graphs_dropped_run_is_printed(monkeypatch):
     assert ["ZeroDivisionError" in str(each.exc_value) for each in printed] == [True]
 
 
+def test_a_function_that_runs_its_own_graph_fails_rather_than_hangs():
+    compiled = graph_of(lambda x, y: compiled(x, out=y), max_in_flight=1)
+    with held(hetra.Stream()) as stream:
+        run = compiled.run(numbers(), stream=stream)
+    with pytest.raises(hetra.AbortedError, match="own function cannot run it"):
+        run.result(TIMEOUT)
+
+
 def test_leaving_with_finishes_the_runs_in_flight():
     stream, y = hetra.Stream(), np.zeros((2, 4), np.float32)
     with graph_of(np.negative) as compiled:

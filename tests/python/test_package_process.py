@@ -1,9 +1,14 @@
 """The package in the life of a process: import, threads, fork and exit."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
+import textwrap
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -128,7 +133,7 @@ def test_queued_functions_run_before_exit():
         import hetra, time
         from hetra.dag import GPUFuture
         stream = hetra.Stream()
-        stream.launch(time.sleep, 0.05)
+        stream.launch(time.sleep, 2.1)
         stream.launch(print, "function")
         GPUFuture(hetra.rand(8), 0, stream).add_done_callback(lambda _: print("callback"))
         raise SystemExit(3)
@@ -136,7 +141,58 @@ def test_queued_functions_run_before_exit():
     assert run_script(script, status=3) == "function\ncallback\n"
 
 
-def test_exit_is_clean_and_prompt_with_work_that_never_ends():
+def end_of(script, **variables):
+    """The exit status and the last line of errors, after a script with `stream` and `stuck`."""
+    start = (
+        "import hetra, signal, threading\nstream, stuck = hetra.Stream(), threading.Event().wait\n"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", start + textwrap.dedent(script)],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=60,
+        check=False,
+    )
+    return result.returncode, result.stderr.splitlines()[-1].removeprefix(
+        "hetra: exiting, although "
+    )
+
+
+def test_an_exception_or_ctrl_c_abandons_queued_work_and_says_so():
+    assert end_of("stream.launch(stuck); 1 / 0") == (1, "queued work is still unfinished after 1 s")
+    script = """
+        import atexit
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        atexit.register(signal.setitimer, signal.ITIMER_REAL, 0.1)
+        stream.launch(stuck)
+    """
+    assert end_of(script) == (1, "the wait for queued work was interrupted")
+
+
+@pytest.mark.parametrize("before", ["stream.launch(stuck, 0.1)", ""])
+def test_a_function_that_raises_unseen_fails_the_process(before):
+    status, message = end_of(f"{before}\nstream.launch(int, 'one')\nstuck(0.05)")
+    assert status == 1
+    assert message.startswith("queued work failed: a Python function raised ValueError")
+
+
+@pytest.mark.parametrize("use", ["operation", "function"])
+def test_a_host_that_hands_new_arrays_to_a_slow_stream_is_held_back(use):
+    stream, watches = hetra.Stream("cpu"), []
+    stream.launch(time.sleep, 0.1)
+    for _ in range(12):
+        array = np.empty(64 << 20, np.uint8)
+        if use == "function":
+            stream.launch(len, array)
+        else:
+            hetra.fill(array, 1, stream=stream)
+        watches.append(weakref.ref(array))
+        assert sum(watch() is not None for watch in watches) <= 7
+    stream.synchronize()
+
+
+def test_exit_is_clean_at_the_timeout_with_work_that_never_ends():
     script = """
         import hetra, threading, numpy as np
         from hetra.dag import GPUFuture
@@ -154,7 +210,7 @@ def test_exit_is_clean_and_prompt_with_work_that_never_ends():
         again()
         stuck.__enter__()
     """
-    assert run_script(script, timeout=60) == ""
+    assert end_of(script, HETRA_TIMEOUT="0.1") == (1, "queued work is still unfinished after 0.1 s")
 
 
 def test_a_forked_child_works_and_leaves_the_parents_work_alone():

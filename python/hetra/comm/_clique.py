@@ -85,8 +85,12 @@ class Clique(_core.Clique):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            for group in self.groups:
+                group._finish_block(error)
+        finally:
+            self.close()
 
     def __reduce__(self) -> str:
         raise TypeError("a clique cannot be copied or pickled")

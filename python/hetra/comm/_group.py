@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol, Self, TypedDict, Unpack
 
 from hetra import _core
-from hetra._checks import wrong_type
+from hetra._checks import is_normal_exit, wrong_type
 from hetra._errors import Error, NoTransportError
 from hetra.comm import _torch
 
@@ -103,9 +103,20 @@ class Group(_core.Group):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and not isinstance(error, SystemExit | GeneratorExit):
-            self.abort(ascii(error))
-        self.close()
+        try:
+            self._finish_block(error)
+            if not is_normal_exit(error):
+                self.abort(ascii(error))
+        except BaseException as failure:
+            self.abort(ascii(failure))
+            raise
+        finally:
+            self.close()
+
+    def _finish_block(self, error: BaseException | None) -> None:
+        """Waits for the queued calls, if a `with` block that uses the group is ending normally."""
+        if is_normal_exit(error) and not self.closed:
+            self.synchronize()
 
     def __repr__(self) -> str:
         state = ", closed" if self.closed else ""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
-from hetra._core import Transfer
+from hetra._core import Transfer, _finish_queued_work
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -55,6 +55,8 @@ class ThreadedTransport(abc.ABC):
         self._process = os.getpid()
         self._closed = False
         atexit.register(self.close)
+        atexit.unregister(_finish_queued_work)
+        atexit.register(_finish_queued_work)  # the newest runs first
 
     @abc.abstractmethod
     def send_bytes(self, peer: int, tag: int, data: bytearray) -> None:

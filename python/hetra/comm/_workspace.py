@@ -97,10 +97,11 @@ class AllReduceFusionWorkspace(abc.ABC):
 
 
 class Workspace(_core.Workspace, AllReduceFusionWorkspace):
-    """What create_allreduce_fusion_workspace gives. `with` destroys it."""
+    """What create_allreduce_fusion_workspace gives. `with` finishes its calls and destroys it."""
 
     __module__ = "hetra.comm"
     _final_backend = ""
+    _group: Group | None = None
     name: str  # unique in this process; torch.ops.hetra.allreduce_fusion takes it
 
     @property
@@ -127,19 +128,25 @@ class Workspace(_core.Workspace, AllReduceFusionWorkspace):
         """Does not wait, and calls already queued still run. Later ones raise InvalidStateError."""
         self._final_backend = self.backend
         self._destroyed = True
+        self._group = None
         self._close()
 
     def _introduce(self, group: Group) -> None:
         """Stands in for __init__, since the extension makes the object."""
         self.world_size, self.rank = group.size, group.rank
+        self._group = group
         self.name = f"workspace {next(_numbers)}"
         by_name[self.name] = self
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.destroy()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if self._group is not None:
+                self._group._finish_block(error)
+        finally:
+            self.destroy()
 
     def __repr__(self) -> str:
         return f"<hetra.comm.Workspace: {self.backend}, rank {self.rank} of {self.world_size}>"
@@ -222,5 +229,5 @@ class AllReduceFusionContext:
         self._entered.append(self._create())
         return self._entered[-1]
 
-    def __exit__(self, *exception: object) -> None:
-        self._entered.pop().destroy()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._entered.pop().__exit__(kind, error, traceback)

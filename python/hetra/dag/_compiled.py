@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, Self
 
 from hetra import _core
 from hetra._checks import is_normal_exit, require_callable
 from hetra._core import Device, Future, Stream, Tensor
-from hetra._errors import AbortedError, Error
+from hetra._errors import AbortedError, BusyError, Error
 from hetra._immutable import hand_over, is_immutable
 from hetra.dag._futures import DAGOperationFuture
 
@@ -54,6 +55,7 @@ class Failures:
     def __init__(self, capacity: int) -> None:
         self._recent: deque[tuple[str, Exception]] = deque(maxlen=capacity)
         self.dropped: deque[Future[Any]] = deque()
+        self.running_on: int | None = None  # the thread that is inside one of the functions
 
     def guard(
         self, fn: Callable[..., object], inputs: int, convert: Callable[[Tensor], Any] | None
@@ -61,6 +63,7 @@ class Failures:
         """The function as the extension calls it."""
 
         def run(stream: Stream, tensors: list[Tensor]) -> str | None:
+            self.running_on = get_ident()
             try:
                 with stream:
                     arguments = list(map(convert, tensors)) if convert else tensors
@@ -71,6 +74,8 @@ class Failures:
                 reason = f"its function raised {error!a}"[:_REASON_LENGTH]
                 self._recent.appendleft((reason, error))
                 return reason
+            finally:
+                self.running_on = None
             return None
 
         return run
@@ -189,6 +194,8 @@ class CompiledGraph(_core.Graph):
         )
         names = self._inputs + [value.name for value in self._outputs]
         tensors = tuple(zip(names, inputs + outputs, strict=True))
+        if self._failures.running_on == get_ident():
+            raise BusyError("a graph's own function cannot run it")
         self._wait_until_in_flight((self._latest.maxlen or 1) - 1)
         future = self._start(tensors, len(inputs), outputs, stream)
         self._latest.append(future)

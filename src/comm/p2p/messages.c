@@ -7,9 +7,11 @@
 #include "comm/call.h"
 #include "comm/health.h"
 #include "comm/p2p/p2p.h"
+#include "comm/queued.h"
 #include "future/future.h"
 #include "hetra/copy.h"
 #include "memory/pinned.h"
+#include "runtime/drain.h"
 #include "tensor/tensor.h"
 
 // A message as its caller gave it, once it has been checked.
@@ -137,7 +139,7 @@ typedef struct batch {
   hetra_request *requests, one_request;
   hetra_receipt **receipts, *one_receipt;
   int32_t *sender;
-  bool has_run;
+  bool has_run, is_queued;
 } batch;
 
 static hetra_request *requests_of(batch *b) { return b->count > 1 ? b->requests : &b->one_request; }
@@ -172,12 +174,11 @@ static void free_arrays(const batch *b) {
 }
 
 static void finish_batch(void *argument, hetra_status outcome) {
-  (void)outcome;
   batch *b = argument;
   if (!b->has_run) abandon(b->group, requests_of(b));
   for (int64_t i = 0; i < b->count; i++) count_if_own(b->group, &requests_of(b)[i], -1);
   free_arrays(b);
-  hetra_group_release(b->group);
+  if (b->is_queued) hetra_group_end_work(b->group, outcome);
 }
 
 static hetra_status queue_batch(batch *b, const checked *messages, hetra_stream *stream) {
@@ -194,7 +195,8 @@ static hetra_status queue_batch(batch *b, const checked *messages, hetra_stream 
     receipts_of(b)[i] = messages[i].message.receipt;
     count_if_own(b->group, &requests_of(b)[i], 1);
   }
-  hetra_group_retain(b->group);
+  b->is_queued = !stream->is_inline;  // or else the caller's reference outlasts it
+  if (b->is_queued) hetra_group_begin_work(b->group);
   return hetra_stream_submit_named(stream, NULL, (hetra_task){run_batch, finish_batch}, b,
                                    sizeof *b);
 }
@@ -384,7 +386,11 @@ static void finish_operation(hetra_request *request) {
   if (op->view.storage) hetra_storage_release(op->view.storage);
   hetra_promise_set_progress(op->future, NULL, NULL);
   hetra_p2p_wake(endpoint_of(op->group));
-  hetra_group_release(op->group);
+  if (sends(&op->m)) {
+    hetra_group_end_work(op->group, hetra_failure_raise(request->failure));
+  } else {
+    hetra_group_release(op->group);
+  }
   hetra_promise_finish(op->future, request->failure);
   hetra_future_release(op->future);
   hetra_heap_free(op);
@@ -438,6 +444,8 @@ static hetra_status prepare(operation *op, const hetra_message *given, hetra_col
   HETRA_TRY(use_stream(&op->m, stream));
   HETRA_TRY(hetra_p2p_endpoint(&op->group->channel, &endpoint));
   HETRA_TRY(hetra_p2p_start_thread(endpoint));
+  static atomic_bool drains_at_exit;
+  HETRA_TRY(hetra_drain_at_exit(&drains_at_exit));
   op->view = *op->m.message.view;
   op->m.message.view = op->m.operand.view = &op->view;
   if (is_on_device(&op->m)) HETRA_TRY(stage(&op->m, sends(&op->m), *stream));
@@ -460,7 +468,12 @@ static hetra_status submit_operation(hetra_group *group, const hetra_message *gi
     hetra_heap_free(op);
     return status;
   }
-  hetra_group_retain(group);
+  // Nothing waits for a receive but its future, since it may be for a message that never comes.
+  if (sends(&op->m)) {
+    hetra_group_begin_work(group);
+  } else {
+    hetra_group_retain(group);
+  }
   if (op->view.storage) hetra_storage_retain(op->view.storage);
   count_if_own(group, &op->request, 1);
   hetra_future *made = hetra_future_retain(op->future);

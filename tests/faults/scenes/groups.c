@@ -26,6 +26,7 @@ SCENE(a_group_of_one, .size = 1, .forms = true, .counts_inquiries = true) {
   STEP(hetra_group_create(&bound, &launched));
   STEP(hetra_group_last_calls(launched, &calls));
   STEP(hetra_group_status(launched));
+  STEP(hetra_group_synchronize(launched));
   STEP(hetra_group_set_timeout(launched, 400));
   STEP(hetra_group_id_create(&self->id));
   return form_by_id(self);

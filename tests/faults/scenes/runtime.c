@@ -116,6 +116,7 @@ SCENE(streams) {
                              (submitted++, &argument), sizeof argument));
   }
   bool idle;
+  STEP(hetra_drain(0));
   STEP(hetra_stream_reset(urgent));
   TRY(hetra_stream_query(urgent, &idle));
   assert_true(idle && ran == 1 && finished == submitted);

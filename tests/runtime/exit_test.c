@@ -1,0 +1,119 @@
+// What becomes of queued work when the process exits.
+#include <sys/wait.h>
+
+#include "support/streams.h"
+#include "support/system.h"
+
+static atomic_int *ran;
+
+static hetra_status increment_late(void *counter) {
+  sleep_for(0.02);
+  return increment(counter);
+}
+
+static hetra_status give_up_late(void *text) {
+  sleep_for(0.2);
+  return give_up(text);
+}
+
+// Returns what the child printed. It must end with `expected`.
+static const char *exit_after(void (*function)(void *), void *argument, int expected) {
+  int status;
+  ran = shared_zeroed(sizeof *ran);
+  capture_standard_error();
+  waitpid(start_process(function, argument), &status, 0);
+  const char *printed = captured_standard_error();
+  assert_that(WIFEXITED(status) && WEXITSTATUS(status) == expected, "status 0x%x: %s",
+              (unsigned)status, printed);
+  return printed;
+}
+
+// Each link queues the next on a new stream, which it releases at once.
+static hetra_status pass_on(void *unused) {
+  hetra_stream *next = new_stream();
+  assert_ok(increment_late(ran));
+  if (*ran < 5) assert_ok(hetra_stream_launch(next, pass_on, unused));
+  hetra_stream_release(next);
+  return HETRA_OK;
+}
+
+static void queue_a_chain(void *unused) {
+  hetra_stream *failed = new_stream();
+  assert_ok(hetra_stream_launch(failed, give_up, "an old story"));
+  assert_fails(hetra_stream_synchronize(failed), HETRA_ERROR_ABORTED, "an old story");
+  assert_ok(hetra_set_stream(failed));
+  hetra_stream_release(failed);
+  assert_ok(hetra_drain(0));
+  assert_ok(pass_on(unused));
+}
+
+TEST(exit_finishes_queued_work_and_the_work_that_it_queues) {
+  assert_string_equal(exit_after(queue_a_chain, NULL, 0), "");
+  assert_int_equal(*ran, 5);
+}
+
+static hetra_stream *pooled(void) {
+  hetra_stream *stream = NULL;
+  assert_ok(hetra_pool_stream(hetra_cpu(0), 0, &stream));
+  return stream;
+}
+
+static void get_stuck(void *status) {
+  static gate closed;
+  block_until_open(pooled(), &closed);
+  exit(*(int *)status);
+}
+
+TEST(exit_says_that_it_leaves_work_at_the_timeout_or_soon_after_an_error) {
+  assert_contains(exit_after(get_stuck, &(int){3}, 3), "exiting, although", "unfinished after 1 s");
+  setenv("HETRA_TIMEOUT", "0.05", 1);
+  assert_contains(exit_after(get_stuck, &(int){0}, 0), "unfinished after 0.05 s");
+}
+
+static void queue_a_failure(void *text) {
+  assert_ok(hetra_stream_launch(pooled(), give_up_late, text));
+}
+
+TEST(exit_reports_work_that_fails_meanwhile) {
+  assert_contains(exit_after(queue_a_failure, "the disk is full", 0), "the disk is full");
+}
+
+static void *receive_late(void *group) {
+  static char received[1 << 20];
+  hetra_view view = hetra_view_1d(received, HETRA_U8, sizeof received);
+  sleep_for(0.05);
+  *ran = 1;
+  assert_ok(hetra_receive(group, &view, 0, 0, NULL, NULL));
+  return NULL;
+}
+
+static void send_without_waiting(void *unused) {
+  (void)unused;
+  static char sent[1 << 20];
+  static hetra_group *group;
+  static hetra_future *futures[2];
+  hetra_view view = hetra_view_1d(sent, HETRA_U8, sizeof sent),
+             spare = hetra_view_1d(&ran, HETRA_U8, 0);
+  assert_ok(hetra_group_create(NULL, &group));
+  assert_ok(hetra_send_async(group, &(hetra_message){sizeof(hetra_message), &view}, NULL, futures));
+  assert_ok(hetra_receive_async(group, &(hetra_message){sizeof(hetra_message), &spare, .tag = 9},
+                                NULL, futures + 1));
+  pthread_detach(start_thread(receive_late, group));
+}
+
+TEST(exit_waits_for_a_pending_send_but_not_for_a_receive_that_nothing_meets) {
+  assert_string_equal(exit_after(send_without_waiting, NULL, 0), "");
+  assert_int_equal(*ran, 1);
+}
+
+static void drain_by_hand(void *unused) {
+  (void)unused;
+  static gate closed;
+  block_until_open(pooled(), &closed);
+  assert_invalid(hetra_drain(-2), "timeout_seconds");
+  assert_fails(hetra_drain(0.01), HETRA_ERROR_TIMEOUT, "0.01 s");
+}
+
+TEST(a_program_that_drains_by_itself_is_not_held_up_at_exit) {
+  assert_string_equal(exit_after(drain_by_hand, NULL, 0), "");
+}
