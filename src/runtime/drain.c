@@ -19,8 +19,9 @@ static _Atomic int64_t background;              // groups' work
 static _Atomic int32_t waiters;                 // in hetra_drain
 static _Atomic(hetra_failure *) first_failure;  // that they have yet to take
 
+// A child has nothing to finish until it queues something.
 static void start_afresh(void) {
-  is_settled = false;
+  hetra_has_drained = is_settled = true;
   background = waiters = 0;
 }
 
@@ -166,6 +167,7 @@ hetra_status hetra_drain_at_exit(atomic_bool *is_arranged) {
   hetra_fork_register(&hook);
   HETRA_TRY(hetra_at_exit(drain_at_exit));
   atomic_store(&is_needed, true);
+  atomic_store(&is_settled, false);
   atomic_store(is_arranged, true);
   return HETRA_OK;
 }

@@ -220,9 +220,10 @@ TEST(a_fill_that_cannot_be_staged_leaves_the_generator_alone) {
   assert_ok(hetra_pinned_allocator(device, &pinned));
   assert_ok(hetra_memory_set_limit(pinned, 1));
   hetra_tensor *tensor = new_row(device, HETRA_F32);
+  hetra_random_state states[2], fresh[2];
+  assert_ok(hetra_random_get_state_all(device.type, 2, fresh));
   assert_fails(hetra_random_normal(NULL, 0, 1, hetra_tensor_view(tensor), NULL),
                HETRA_ERROR_OUT_OF_MEMORY, "pinned");
-  hetra_random_state states[2], fresh[2] = {0};
   assert_ok(hetra_random_get_state_all(device.type, 2, states));
   assert_memory_equal(states, fresh, sizeof fresh);
   hetra_tensor_release(tensor);

@@ -70,6 +70,15 @@ TEST(exit_says_that_it_leaves_work_at_the_timeout_or_soon_after_an_error) {
   assert_contains(exit_after(get_stuck, &(int){0}, 0), "unfinished after 0.05 s");
 }
 
+static void queue_in_a_child(void *stream) {
+  assert_ok(hetra_stream_launch(stream, increment_late, ran));
+}
+
+TEST(a_forked_child_finishes_its_own_work) {
+  assert_string_equal(exit_after(queue_in_a_child, pooled(), 0), "");
+  assert_int_equal(*ran, 1);
+}
+
 static void queue_a_failure(void *text) {
   assert_ok(hetra_stream_launch(pooled(), give_up_late, text));
 }

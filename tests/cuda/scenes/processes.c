@@ -101,6 +101,7 @@ static void a_blocked_stream_does_not_prevent_exit(hetra_device device) {
   hetra_stream *stream = new_stream(device);
   queue_gate(stream);
   must(hetra_fill(1, new_floats(device, 100), stream));
+  setenv("HETRA_TIMEOUT", "0.1", true);
   exit(EXIT_SUCCESS);
 }
 
