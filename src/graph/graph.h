@@ -9,6 +9,7 @@
 #include "graph/dag.h"
 #include "hetra/event.h"
 #include "hetra/workspace.h"
+#include "tensor/spans.h"
 
 // Everything that one run in flight needs, made when compiling.
 typedef struct hetra_frame {
@@ -26,14 +27,6 @@ typedef struct hetra_frame {
   _Atomic(hetra_failure *) failure;  // the first
   atomic_bool cancelled;             // by a failure outside any node: all the rest are skipped
 } hetra_frame;
-
-// The addresses that an argument or a constant reaches.
-typedef struct hetra_span {
-  uint64_t begin, end;
-  const hetra_dag_value *value;
-  const hetra_view *view;
-  int32_t next_output;  // among the spans in order of address
-} hetra_span;
 
 struct hetra_graph {
   hetra_references references;  // the user's, and one for each run in flight

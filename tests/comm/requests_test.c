@@ -464,9 +464,9 @@ static void refuse_and_stay_usable(member *self) {
   assert_invalid(hetra_exchange(group, 0, NULL, 1, NULL, NULL), "receives is NULL");
   assert_invalid(hetra_exchange(group, 1, &good, 1, &good, NULL), "overlaps");
   assert_invalid(hetra_exchange(group, 2, (hetra_message[]){whole, good}, 1, &into, NULL),
-                 "a receive overlaps a send");
+                 "a send overlaps a receive");
   assert_invalid(hetra_exchange(group, 0, NULL, 2, (hetra_message[]){into, into}, NULL),
-                 "a receive overlaps another receive");
+                 "a receive overlaps a receive");
   assert_ok(hetra_exchange(group, 0, NULL, 0, NULL, NULL));
   assert_ok(hetra_exchange(group, 1, &good, 1, &into, NULL));
   assert_memory_equal(data, ((int32_t[]){1, 1, 3, 3, 5, 5, 7, 7}), sizeof data);

@@ -1,6 +1,4 @@
 // The calls of hetra/messages.h: each checks its messages, and queues a task that posts them.
-#include <stdlib.h>
-
 #include "base/heap.h"
 #include "base/sized.h"
 #include "base/trace.h"
@@ -12,6 +10,7 @@
 #include "hetra/copy.h"
 #include "memory/pinned.h"
 #include "runtime/drain.h"
+#include "tensor/spans.h"
 #include "tensor/tensor.h"
 
 // A message as its caller gave it, once it has been checked.
@@ -268,53 +267,13 @@ static hetra_status read_array(const hetra_group *group, const char *name, hetra
   return HETRA_OK;
 }
 
-// The bytes that a view spans.
-typedef struct span {
-  uintptr_t begin, end;
-  const checked *message;
-  int64_t next_receive;  // the index of the first after it, in the order of addresses
-} span;
-
-static int by_address(const void *a, const void *b) {
-  uintptr_t x = ((const span *)a)->begin, y = ((const span *)b)->begin;
-  return (x > y) - (x < y);
-}
-
-static hetra_status check_apart(const checked *a, const checked *b) {
-  hetra_operands pair;
-  pair.count = 0;
-  HETRA_TRY(hetra_operands_add(&pair, sends(a) ? "a send" : "another receive", a->message.view,
-                               a->operand.access));
-  return hetra_operands_add(&pair, sends(b) ? "a send" : "a receive", b->message.view,
-                            b->operand.access);
-}
-
-// Only views whose spans meet are compared, and never two sends, which may all be of one buffer.
-static hetra_status sweep_for_overlap(int64_t count, span *spans) {
-  qsort(spans, (size_t)count, sizeof *spans, by_address);
-  for (int64_t i = count - 1, next = count; i >= 0; i--) {
-    spans[i].next_receive = next;
-    if (!sends(spans[i].message)) next = i;
-  }
-  for (int64_t i = 0; i < count; i++) {
-    bool is_send = sends(spans[i].message);
-    for (int64_t j = i; (j = is_send ? spans[j].next_receive : j + 1) < count;) {
-      if (spans[j].begin >= spans[i].end) break;
-      HETRA_TRY(check_apart(spans[i].message, spans[j].message));
-    }
-  }
-  return HETRA_OK;
-}
-
 static hetra_status check_overlaps(int64_t count, const checked *messages) {
-  span *spans = HETRA_NEW_ARRAY(span, count);
+  hetra_span *spans = HETRA_NEW_ARRAY(hetra_span, count);
   if (!spans) return HETRA_ERROR_OUT_OF_MEMORY;
   for (int64_t i = 0; i < count; i++) {
-    uintptr_t data = (uintptr_t)messages[i].message.view->data;
-    const hetra_extent *extent = &messages[i].operand.extent;
-    spans[i] = (span){data + (uintptr_t)extent->begin, data + (uintptr_t)extent->end, &messages[i]};
+    spans[i] = hetra_span_of(sends(&messages[i]) ? "a send" : "a receive", &messages[i].operand);
   }
-  hetra_status status = sweep_for_overlap(count, spans);
+  hetra_status status = hetra_spans_check_apart(count, spans);
   hetra_heap_free(spans);
   return status;
 }
