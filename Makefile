@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # $(call build,folder,options[,targets])
 build = tools/build $(1) $(JOBS) "$(3)" $(2)
 
-.PHONY: all run install llama test test-aarch64 test-gpu soak fuzz lint record-abi bench clean
+.PHONY: all run install llama test test-aarch64 test-ecosystem test-gpu soak fuzz lint record-abi bench clean
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
@@ -38,11 +38,11 @@ llama:
 		$(if $(PROMPT),--prompt "$$PROMPT") $(if $(MODEL),--model "$$MODEL")
 
 test:
-	@$(MAKE) --jobs 3 SIDE_BY_SIDE=1 environments plain-builds sanitized-builds
+	@$(MAKE) --jobs 3 SIDE_BY_SIDE=1 environments plain-builds sanitized-builds torch-extension
 	@$(PYTHON) tools/run_tests.py --jobs $(JOBS) build build/address build/thread build/aarch64
 
 # The steps of `make test`, so that downloads run beside builds and no build's end leaves a CPU idle.
-.PHONY: packages mpis environments plain-builds sanitized-builds
+.PHONY: packages mpis environments plain-builds sanitized-builds torch-extension
 packages:
 	@tools/setup-system test bench aarch64
 mpis:
@@ -58,6 +58,14 @@ plain-builds: packages mpis
 sanitized-builds: packages
 	@$(call build,build/address,$(SANITIZED) -DHETRA_SANITIZE=address)
 	@$(call build,build/thread,$(SANITIZED) -DHETRA_SANITIZE=thread)
+torch-extension: environments plain-builds
+	@PYTHONPATH=build/python $(PYTHON) -m hetra.build_torch >/dev/null
+
+# The tests that need large downloads. make test-ecosystem [TORCH="oldest conda pypi"]
+test-ecosystem:
+	@tools/setup-system ecosystem
+	@$(call build,build)
+	@tools/test-ecosystem $(TORCH)
 
 # The part of `make test` that is cross-compiled and run under qemu-user.
 test-aarch64:
@@ -90,7 +98,7 @@ lint:
 	@$(call build,build,$(EVERYTHING))
 	@$(call build,build/clang,$(EVERYTHING) $(CLANG),hetra)
 	@$(PYTHON) tools/check_layers.py build
-	@$(PYTHON) tools/lint.py --jobs $(JOBS) $(if $(DEEP),--states 225000) build/clang
+	@PYTHONPATH=build/python $(PYTHON) tools/lint.py --jobs $(JOBS) $(if $(DEEP),--states 225000) build/clang
 
 # make record-abi [BREAKING=1] writes cmake/hetra.abi, which `make test` compares the library with.
 record-abi:

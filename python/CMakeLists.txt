@@ -25,14 +25,25 @@ if(SKBUILD)
 endif()
 
 # Links rather than copies, so that an edit needs no build.
-file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/hetra
-  hetra/*.py hetra/*.pyi hetra/*.typed)
+file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+  *.py *.pyi *.typed)
 file(GLOB_RECURSE stale ${package}/*.py ${package}/*.pyi)
 file(REMOVE ${package}/py.typed ${stale})
-foreach(module ${modules})
+foreach(module ${modules} hetra/torch/csrc)
   cmake_path(GET module PARENT_PATH folder)
-  file(MAKE_DIRECTORY ${package}/${folder})
-  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/hetra/${module} ${package}/${module} SYMBOLIC)
+  file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${folder})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${module} ${CMAKE_CURRENT_BINARY_DIR}/${module}
+    SYMBOLIC)
 endforeach()
-file(MAKE_DIRECTORY ${package}/bin)
+
+# The rest of what a wheel has: the program, what hetra.torch compiles with, and the entry points.
+file(MAKE_DIRECTORY ${package}/bin ${package}/lib)
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/hetra ${package}/bin/hetra SYMBOLIC)
+set(library libhetra.so.${PROJECT_VERSION_MAJOR})
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/${library} ${package}/lib/${library} SYMBOLIC)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/include ${package}/include SYMBOLIC)
+file(WRITE ${package}.dist-info/METADATA
+  "Metadata-Version: 2.1\nName: hetra\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${package}.dist-info/entry_points.txt
+  "[torch.backends]\nhetra = _hetra_torch_plugin:replace_backends\n"
+  "[torch.distributed.backends]\nhetra = _hetra_torch_plugin:register_backend\n")

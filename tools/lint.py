@@ -27,6 +27,10 @@ def files(*patterns: str) -> list[str]:
 
 
 def loose_flags(name: str) -> list[str]:
+    if name.startswith("python/hetra/torch/"):
+        from hetra.build_torch import compiler_flags
+
+        return ["--", "-std=c++20", *compiler_flags()]
     if name.endswith(".cpp"):
         return ["--", *CXX_FLAGS]
     return ["--", *LOOSE_FLAGS, *(NEON_FLAGS if name.endswith("/neon.c") else [])]
@@ -44,9 +48,9 @@ def commands(build: Path, states: int) -> list[list[str]]:
         [sys.executable, "-m", "ruff", "format", "--check", *python],
         [
             "shellcheck",
-            *files("tools/setup-*", "tools/build", "tools/fuzz", "tools/test-gpu", ".ci/run"),
+            *files("tools/setup-*", "tools/build", "tools/fuzz", "tools/test-*", ".ci/run"),
         ],
-        ["clang-format", "--dry-run", "--Werror", *files("*.c", "*.cpp", "*.h")],
+        ["clang-format", "--dry-run", "--Werror", *files("*.c", "*.cpp", "*.h", "*.hpp")],
         *(
             ["clang-tidy", "--quiet", name, *(f"--extra-arg={word}" for word in extra)]
             + (["-p", str(build)] if Path(name).resolve() in compiled else loose_flags(name))

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
 from mpi_peers import GRID
 from rows import Row
 
@@ -49,6 +50,10 @@ class Problem:
             x, workspace, 1, residual_in=h, residual_out=h, norm_out=x, rms_gamma=gamma, rms_eps=EPS
         )
 
+    def in_place(self, step: Callable[[], object]) -> Any:
+        step()
+        return self.input
+
     def unfused(self, group: Any) -> Any:
         dist.all_reduce(self.input, group=group)
         self.residual.add_(self.input)
@@ -81,7 +86,7 @@ def all_reduce(pair: Pair, _: Path) -> Iterator[Row]:
 
 def fused(pair: Pair, _: Path) -> Iterator[Row]:
     def arm_for(problem: Problem, setting: Setting) -> Arm:
-        ours = problem.fused(comm.allreduce_fusion, workspace)
+        ours = problem.fused(hetra.torch.allreduce_fusion, workspace)
         step = ours if setting is pair.ours else partial(problem.unfused, setting.group)
         problem.check_step(step)
         return pair.arm(setting, step, problem.produce)
@@ -118,13 +123,10 @@ def overhead(pair: Pair, build: Path) -> Iterator[Row]:
             call()
         return time.perf_counter() - start
 
-    def measure(name: str, call: Callable[[], object], is_fused: bool, problem: Problem) -> Row:
-        in_c = partial(from_c, problem, is_fused)
-        if is_fused:
-            problem.check_step(call)
-            problem.check_step(lambda: in_c(1) and problem.input)
-        else:
-            problem.input.zero_()  # which stays finite however often it is summed
+    def measure(name: str, call: Callable[[], object], problem: Problem) -> Row:
+        in_c = partial(from_c, problem, True)
+        for step in call, partial(in_c, 1):
+            problem.check_step(partial(problem.in_place, step))
         row = pair.compare(partial(from_python, call), in_c, SECONDS / 2)
         return {"case": name, "peer": "Hetra from C", **row, "overhead_us": row["difference_us"]}
 
@@ -135,19 +137,37 @@ def overhead(pair: Pair, build: Path) -> Iterator[Row]:
             problem = Problem(case, pair.rank)
             plain = problem.fused(comm.allreduce_fusion, workspace)
             yield {
-                **measure(f"comm.allreduce_fusion {case}", plain, True, problem),
+                **measure(f"comm.allreduce_fusion {case}", plain, problem),
                 "overhead_target": 3,
             }
         problem = Problem(case := "bf16:1x4096", pair.rank)
-        operator = problem.fused(hetra.torch.allreduce_fusion, workspace)
-        yield measure(f"torch.allreduce_fusion {case}", operator, True, problem)
-        options = dist.AllreduceOptions()
-        options.asyncOp = False
-        direct = partial(dist.group.WORLD.allreduce, [problem.input], options)
-        yield measure(f"ProcessGroup.allreduce {case}", direct, False, problem)
-        yield measure(
-            f"dist.all_reduce {case}", partial(dist.all_reduce, problem.input), False, problem
+        eager = problem.fused(hetra.torch.allreduce_fusion, workspace)
+        yield {
+            **measure(f"torch.allreduce_fusion {case}", eager, problem),
+            "overhead_target": 2.5,
+        }
+        x, h = problem.input, problem.residual
+        operator = torch.ops.hetra.allreduce_fusion.default
+        registered = partial(operator, None, workspace.name, x, h, problem.gamma, EPS, h, x)
+        yield {
+            **measure(f"torch.ops.hetra.allreduce_fusion {case}", registered, problem),
+            "overhead_target": 5,
+        }
+
+        # PyTorch's "fake" back end is written in C++, and does nothing.
+        idle = partial(dist.all_reduce, x.zero_(), group=dist.new_group(backend="fake"))
+        row = pair.compare(
+            partial(from_python, partial(dist.all_reduce, x, group=dist.group.WORLD)),
+            lambda count: from_c(problem, False, count) + from_python(idle, count),
+            SECONDS,
         )
+        yield {
+            "case": f"dist.all_reduce {case}",
+            "peer": "Hetra from C, plus a back end that does nothing",
+            **row,
+            "overhead_us": row["difference_us"],
+            "overhead_target": 1.5,
+        }
     native.native_close()
 
 

@@ -1,5 +1,6 @@
 // Matching a call's arguments to its parameters, and converting the plain ones.
 #include "binding.h"
+#include "nearest_float.h"
 
 // Reads "($self, a, b=None, *, c=1)". A default has no comma in it.
 static bool prepare(py_signature *signature) {
@@ -110,27 +111,11 @@ bool py_to_double(const char *name, PyObject *object, double *result) {
   return true;
 }
 
-// A cast would follow the thread's rounding mode, and its flushing of subnormals.
-static float nearest_float(double value) {
-  if (isnan(value)) return (float)value;
-  uint64_t bits;
-  memcpy(&bits, &value, sizeof bits);
-  uint64_t significand = (bits & ((UINT64_C(1) << 52) - 1)) | UINT64_C(1) << 52;
-  int64_t binade = (int64_t)(bits >> 52 & 0x7ff) - 1023 + 126;  // 0 for the least normal floats
-  int64_t dropped = binade >= 0 ? 29 : binade > -25 ? 29 - binade : 54;
-  significand += (UINT64_C(1) << (dropped - 1)) - 1 + (significand >> dropped & 1);
-  uint64_t magnitude = (binade > 0 ? (uint64_t)binade << 23 : 0) + (significand >> dropped);
-  uint32_t code = (uint32_t)(bits >> 63 << 31 | (magnitude < 0x7f800000 ? magnitude : 0x7f800000));
-  float nearest;
-  memcpy(&nearest, &code, sizeof nearest);
-  return nearest;
-}
-
 bool py_to_float(const char *name, PyObject *object, float *result) {
   double value = 0;
   if (!object) return true;
   if (!py_to_double(name, object, &value)) return false;
-  *result = nearest_float(value);
+  *result = py_nearest_float(value);
   return true;
 }
 

@@ -61,9 +61,6 @@ PyObject *py_borrow_output(py_call *call, const char *name, PyObject *given, PyO
 // given only its address.
 static inline void py_call_keep_last(py_call *call) { call->views[call->count - 1].storage = NULL; }
 
-// Leaves the versions of PyTorch's tensors as they are, which is what gloo does.
-static inline void py_call_hide_writes(py_call *call) { call->written = 0; }
-
 // Queues the operation without the GIL, as PY_UNLOCKED does, and keeps the tensors until the stream
 // has passed it. A call runs once.
 #define PY_RUN(call, operation) (py_call_begin(call) && py_call_finish(call, operation))

@@ -75,32 +75,6 @@ PY_FUNCTION(all_reduce, "all_reduce", "($self, input, output=None, op='sum', *, 
   return result_if(done, &views);
 }
 
-// Flattening a tensor in Python takes longer than a small all-reduce does.
-PY_FUNCTION(all_reduce_row, "_all_reduce_row", "($self, buffer, op, stream)",
-            "Combines dense CPU tensors in place, each as one row. Given anything else, it does "
-            "nothing and returns False.") {
-  PY_USE_GROUP(group, self);
-  PY_CALL(call, arguments[2]);
-  const hetra_view *buffer;
-  hetra_operator op;
-  int64_t count;
-  if (!group || !py_to_operator(arguments[1], &op)) return NULL;
-  if (!py_borrow(&call, "buffer", arguments[0], PY_WRITE, &buffer)) {
-    if (!PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
-    PyErr_Clear();
-    return PyBool_FromLong(false);
-  }
-  hetra_view row;
-  if (!buffer || buffer->device.type != HETRA_DEVICE_CPU || !hetra_view_is_dense(buffer)) {
-    return PyBool_FromLong(false);
-  }
-  py_call_hide_writes(&call);
-  bool done = py_check(hetra_view_count(buffer, &count)) &&
-              py_check(hetra_view_reshape(buffer, 1, &count, &row)) &&
-              PY_RUN(&call, hetra_all_reduce(group, &row, &row, op, call.stream));
-  return done ? PyBool_FromLong(true) : NULL;
-}
-
 PY_FUNCTION(
     reduce, "reduce", "($self, input, output=None, op='sum', root=0, *, stream=None)",
     "As all_reduce, for the root alone. The others' output is ignored, and they get None.") {
@@ -254,16 +228,7 @@ PY_FUNCTION(receive_message, "receive",
   return source == HETRA_ANY_SOURCE ? py_none_if(true) : PyLong_FromLong(source);
 }
 
-PyMethodDef py_collective_methods[] = {PY_ENTRY(barrier),
-                                       PY_ENTRY(broadcast),
-                                       PY_ENTRY(all_reduce),
-                                       PY_ENTRY(all_reduce_row),
-                                       PY_ENTRY(reduce),
-                                       PY_ENTRY(reduce_scatter),
-                                       PY_ENTRY(all_gather),
-                                       PY_ENTRY(gather),
-                                       PY_ENTRY(scatter),
-                                       PY_ENTRY(all_to_all),
-                                       PY_ENTRY(send_message),
-                                       PY_ENTRY(receive_message),
-                                       {NULL}};
+PyMethodDef py_collective_methods[] = {
+    PY_ENTRY(barrier),        PY_ENTRY(broadcast),    PY_ENTRY(all_reduce),      PY_ENTRY(reduce),
+    PY_ENTRY(reduce_scatter), PY_ENTRY(all_gather),   PY_ENTRY(gather),          PY_ENTRY(scatter),
+    PY_ENTRY(all_to_all),     PY_ENTRY(send_message), PY_ENTRY(receive_message), {NULL}};

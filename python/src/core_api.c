@@ -1,5 +1,6 @@
 // The capsule through which the PyTorch extension shares groups, workspaces and Ctrl-C.
 #include "fusion.h"
+#include "nearest_float.h"
 // After the bindings' own headers, which ask for the limited API.
 #include "../hetra/torch/csrc/core_api.h"
 
@@ -18,7 +19,8 @@ static hetra_workspace *to_workspace(PyObject *object) {
 }
 
 bool py_init_core_api(PyObject *module) {
-  static py_core_api api = {py_interrupt, py_was_interrupted, from_group, to_workspace};
+  static py_core_api api = {py_interrupt, py_was_interrupted, from_group, to_workspace,
+                            py_nearest_float};
   PyObject *capsule = PyCapsule_New(&api, "hetra._core._api", NULL);
   bool added = PyModule_AddObjectRef(module, "_api", capsule) == 0;
   Py_XDECREF(capsule);

@@ -164,7 +164,7 @@ static bool read_quant(const reader *r) {
   hetra_quant_format format = r->uses.format;
   bool is_optional = r->uses.quant == HETRA_USE_OPTIONAL;
   if (!format || (is_optional && !r->arguments[QUANT_OUT] && !r->arguments[SCALE_OUT])) return true;
-  into->quant = (hetra_quant){sizeof(hetra_quant), format, .scale_value = 1};
+  into->quant = (hetra_quant){sizeof(hetra_quant), format};
   into->fusion.quant = &into->quant;
   if (!read_format(r, &into->quant)) return false;
   PyObject **outputs = into->quant_outputs;
@@ -241,20 +241,15 @@ PY_FUNCTION(allreduce_fusion, "allreduce_fusion", PARAMETERS,
   return result;
 }
 
-PY_FUNCTION(pattern_result, "_pattern_result", "(pattern)",
-            "The name of the argument that allreduce_fusion returns, and whether it is NVFP4.") {
+PY_FUNCTION(pattern_uses, "_pattern_uses", "(pattern)",
+            "(norm, norm_out, the quantiser's format, moe, index_map), each 0 if it is ignored.") {
   int32_t pattern = 0;
   hetra_pattern_info uses;
   if (!py_to_int32("pattern", arguments[0], &pattern) || !read_uses(pattern, &uses)) return NULL;
-  bool quantised = uses.quant == HETRA_USE_REQUIRED;
-  return Py_BuildValue("sO",
-                       quantised   ? "quant_out"
-                       : uses.norm ? "norm_out"
-                                   : "output",
-                       quantised && uses.format == HETRA_QUANT_NVFP4 ? Py_True : Py_False);
+  return Py_BuildValue("iiiii", uses.norm, uses.norm_out, uses.format, uses.moe, uses.index_map);
 }
 
 bool py_init_fusion(PyObject *module) {
-  static PyMethodDef functions[] = {PY_ENTRY(allreduce_fusion), PY_ENTRY(pattern_result), {NULL}};
+  static PyMethodDef functions[] = {PY_ENTRY(allreduce_fusion), PY_ENTRY(pattern_uses), {NULL}};
   return PyModule_AddFunctions(module, functions) == 0;
 }

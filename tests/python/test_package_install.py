@@ -1,6 +1,7 @@
 """The package as pip installs it, into new environments outside the checkout."""
 
 import functools
+import importlib.metadata
 import json
 import shutil
 import sys
@@ -34,6 +35,21 @@ def test_the_wheel_has_its_types_and_one_copy_of_the_library(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {"hetra/py.typed", "hetra/_core.pyi"} <= set(names)
     assert [name for name in names if "libhetra" in name] == ["hetra/lib/libhetra.so.0"]
+
+
+def test_the_wheel_has_what_the_build_folder_gives_pytorch(wheel, build):
+    def entry_points(distribution):
+        found = importlib.metadata.PathDistribution(distribution).entry_points
+        return {(each.group, each.name, each.value) for each in found if "torch" in each.group}
+
+    archive, package = zipfile.Path(wheel), build / "python"
+    assert entry_points(archive / f"hetra-{hetra.__version__}.dist-info") == entry_points(
+        package / "hetra.dist-info"
+    )
+    for folder in "hetra/torch/csrc", "hetra/include/hetra":
+        ours, theirs = ({f.name for f in (root / folder).iterdir()} for root in (archive, package))
+        assert ours == theirs
+    assert (archive / "_hetra_torch_plugin" / "__init__.py").exists()
 
 
 @pytest.mark.parametrize("python", [sys.executable, SYSTEM_PYTHON], ids=["this", "system"])

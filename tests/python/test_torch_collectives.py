@@ -4,6 +4,7 @@ import functools
 import itertools
 import warnings
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,6 +18,9 @@ INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 COMPLEX = [torch.complex64, torch.complex128]
 DTYPES = [*FLOATS, *INTEGERS, *COMPLEX, torch.bool]
 ONLY_MOVED = [torch.float8_e4m3fn, torch.float8_e5m2fnuz, torch.uint16]
+
+
+premultiplied = dist._make_nccl_premul_sum
 
 
 def fold(operation):
@@ -51,7 +55,7 @@ class Case:
         self.ranks, self.root = range(self.size), self.size - 1
         self.dtype, self.strided, self.rows = dtype, strided, rows
         self.combine, op = REDUCTIONS[reduction][0], getattr(ReduceOp, reduction)
-        self.op = op(0.5) if reduction == "PREMUL_SUM" else op
+        self.op = premultiplied(0.5) if reduction == "PREMUL_SUM" else op
         self.keywords = {"group": group, "async_op": is_async}
 
     def value(self, rank, part=0, rows=None):
@@ -154,6 +158,12 @@ def scatter(c):
     return [output], [c.value(c.root, c.rank)]
 
 
+def gather_single(c):
+    output = c.blank(c.rows * c.size) if c.rank == c.root else None
+    c(dist.gather_single, c.mine(), output, group_dst=c.root)
+    return ([output], [torch.cat([c.value(i) for i in c.ranks])]) if c.rank == c.root else ([], [])
+
+
 def all_to_all(c):
     outputs = [c.blank() for _ in c.ranks]
     c(dist.all_to_all, outputs, [c.mine(i) for i in c.ranks])
@@ -176,6 +186,7 @@ REDUCING = [all_reduce, all_reduce_coalesced, reduce]
 REDUCING += [reduce_scatter, reduce_scatter_uneven, reduce_scatter_single]
 MOVING = [broadcast, all_gather, all_gather_uneven, all_gather_single, all_gather_coalesced]
 MOVING += [gather, scatter, all_to_all, all_to_all_single, all_to_all_uneven]
+MOVING += [gather_single] * hasattr(dist, "gather_single")
 
 
 def check(call, *arguments, **keywords):
@@ -234,7 +245,8 @@ def compare_with_gloo(rank):
     cases += [(all_reduce, torch.float32, name) for name in ("AVG", "PRODUCT")]
     for (call, *arguments), group in itertools.product(cases, (gloo, None)):
         check(call, group, *arguments)
-    for scene in objects, sparse, shapes_that_differ, futures, coalescing, functional_collectives:
+    scenes = [objects, sparse, shapes_that_differ, futures, coalescing, functional_collectives]
+    for scene in [*scenes, split_sizes, overlaps, several_tensors]:
         ours, theirs = scene(rank, dist.group.WORLD), scene(rank, gloo)
         assert repr(ours) == repr(theirs), scene.__name__
 
@@ -322,6 +334,37 @@ def functional_collectives(rank, group):
     return [(result + 0).tolist() for result in (*results, unawaited)]
 
 
+def split_sizes(rank, group):
+    counts, x = numpy.array([[2, 2], [1, 3]]), torch.arange(8.0).view(4, 2) + 10 * rank
+    outputs = [torch.zeros(counts[:, rank].sum(), 2) for _ in range(2)]
+    dist.all_to_all_single(outputs[0], x, counts[:, rank], counts[rank], group)
+    dist.all_to_all_single(outputs[1], x, counts[:, rank], counts[1] if rank else None, group)
+    dist.all_to_all_single(even := x * 0, x, *([[2, 2]] * 2 if rank else []), group=group)
+    return outputs, even
+
+
+def overlaps(rank, group):
+    buffers = [torch.arange(4.0) + 10 * rank for _ in range(4)]
+    dist.all_gather_single(buffers[0], buffers[0][1:3], group)
+    dist.reduce_scatter_single(buffers[1][1:3], buffers[1], group=group)
+    dist.all_gather(list(buffers[2].chunk(2)), buffers[2][2 * rank : 2 * rank + 2], group)
+    dist.scatter(buffers[3][:2], list(buffers[3].chunk(2)) if rank == 0 else None, 0, group)
+    return buffers
+
+
+def several_tensors(rank, group):
+    def pair():
+        return [torch.full([2], 10.0 * rank + i + 1) for i in range(2)]
+
+    options = dist.BroadcastOptions()
+    options.rootRank = options.rootTensor = 1
+    group.allreduce(summed := pair()).wait()
+    group.allreduce(least := pair(), ReduceOp.MIN).wait()
+    group.broadcast(copied := pair(), options).wait()
+    group.allgather(gathered := [pair() + pair() for _ in range(2)], pair()).wait()
+    return summed, least, copied, gathered
+
+
 def test_results_are_those_of_gloo():
     on_each_rank("aa", compare_with_gloo)
 
@@ -339,10 +382,11 @@ def old_spellings(rank):
     assert part.item() == 4 * rank + 4
     group.alltoall_base(whole, whole + rank, [], []).wait()
     assert whole.tolist() == [2 * rank + 2, 2 * rank + 3]
-    dist.all_reduce(mine, ReduceOp.PREMUL_SUM(torch.tensor([rank + 1.0])))
+    dist.all_reduce(mine, premultiplied(torch.tensor([rank + 1.0])))
     assert mine.item() == 5
     lazy = torch.tensor([1 + 2j]).conj()
-    dist.reduce(lazy, 0)
+    options = dist.ReduceOptions()  # past the dispatcher, which would hand any back end a copy
+    group._get_backend(torch.device("cpu")).reduce([lazy], options).wait()
     assert lazy.item() == (1 - 2j if rank else 2 - 4j)
 
 
@@ -358,7 +402,7 @@ def subgroups(rank):
     pair = dist.new_group([1, 3], group_desc="odd")
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("rows", "columns"))
     half, _ = dist.new_subgroups(2)
-    split = dist.group.WORLD.split_group([3, 0] if rank in (0, 3) else [1, 2])
+    split = dist.group.WORLD.split_group([0, 3] if rank in (0, 3) else [1, 2])
     if rank % 2:
         assert (total(pair), pair.group_desc, pair.name()) == (1010, "odd", "hetra")
         check(gather, pair, torch.float32)
@@ -366,7 +410,7 @@ def subgroups(rank):
     assert total(mesh.get_group("rows")) == [101, 1010][rank % 2]
     assert total(mesh.get_group("columns")) == total(half) == [11, 1100][rank // 2]
     split.allreduce([tensor := torch.tensor(10**rank)]).wait()
-    assert (tensor.item(), split.rank()) == [(1001, 1), (110, 0), (110, 1), (1001, 0)][rank]
+    assert (tensor.item(), split.rank()) == [(1001, 0), (110, 0), (110, 1), (1001, 1)][rank]
     assert total(None) == 1111
     split.shutdown()
 
@@ -378,38 +422,39 @@ def test_subgroups_meshes_and_splits_are_independent(hosts):
 
 def refusals(rank):
     x, group = torch.ones(4), dist.group.WORLD
-    eight_bits, doubled = x.to(torch.float8_e5m2fnuz), ReduceOp.PREMUL_SUM(2.0)
+    eight_bits = x.to(torch.float8_e5m2fnuz)
     for is_async, (words, call) in itertools.product((False, True), [
-        ("CPU tensors, not one on meta", lambda **k: dist.all_reduce(x.to("meta"), **k)),
         ("share memory", lambda **k: dist.all_reduce(x[:1].expand(4), **k)),
-        ("not defined for torch.float8_e5m2fnuz", lambda **k: dist.all_reduce(eight_bits, **k)),
-        ("not defined for torch.complex64", lambda **k: dist.reduce(x * 1j, 0, ReduceOp.MAX, **k)),
-        ("not defined for torch.int64", lambda **k: dist.all_reduce(x.long(), doubled, **k)),
-        ("f32", lambda **k: dist.all_reduce(x, ReduceOp.BAND, **k)),
+        ("SUM is not defined for Float8_e5m2fnuz", lambda **k: dist.all_reduce(eight_bits, **k)),
+        ("MAX is not defined for Complex", lambda **k: dist.reduce(x * 1j, 0, ReduceOp.MAX, **k)),
+        ("not defined for Long", lambda **k: dist.all_reduce(x.long(), premultiplied(2.0), **k)),
+        ("BAND is not defined for Float", lambda **k: dist.all_reduce(x, ReduceOp.BAND, **k)),
         ("not defined for sparse", lambda **k: dist.all_reduce(x.to_sparse(), ReduceOp.MAX, **k)),
-        ("dense tensors", lambda **k: dist.broadcast(x.to_sparse(), 0, **k)),
-        ("3 items, for 2 ranks", lambda **k: dist.all_gather([x, x, x], x, **k)),
-        ("output", lambda **k: dist.all_gather_single(torch.ones(7), x, **k)),
+        ("3 items, not 2", lambda **k: dist.all_gather([x, x, x], x, **k)),
+        ("output has 7 elements, not 8", lambda **k: dist.all_gather_single(torch.ones(7), x, **k)),
+        ("mix Double and Float", lambda **k: dist.all_gather_single(x.repeat(2).double(), x, **k)),
         (r"4 rows.*\[1, 2\]", lambda **k: dist.all_to_all_single(x + 1, x, [2, 2], [1, 2], **k)),
-        ("root", lambda **k: dist.broadcast(x, group_src=2, **k)),
+        ("root is 2", lambda **k: dist.broadcast(x, group_src=2, **k)),
     ]):  # fmt: skip
         with pytest.raises(ValueError, match=words):
             call(async_op=is_async)
-    with pytest.raises(ValueError, match="one item, not of 2"):
-        group.allreduce([x, x])
-    with pytest.raises(ValueError, match="only implemented for GLOO"):
-        dist.monitored_barrier()
-    with pytest.raises(RuntimeError, match="use barrier"):
-        group.monitored_barrier()
-    with pytest.raises(RuntimeError, match="no back end for cuda"):
-        group._get_backend(torch.device("cuda"))
-    for backend in "cpu:hetra,cuda:nccl", "cuda:hetra":
-        with pytest.raises(ValueError, match="only back end"):
-            dist.new_group(backend=backend)
-    dist.all_reduce(x, group=dist.new_group(backend="cpu:hetra"))
+    backend = group._get_backend(torch.device("cpu"))
+    for tensor, words in (x.to("meta"), "not one on meta"), (x.to_sparse(), "dense tensors"):
+        with pytest.raises(ValueError, match=words):
+            backend.broadcast([tensor])
     dist.all_reduce(x)
-    assert x.tolist() == [4] * 4
+    assert x.tolist() == [2] * 4
 
 
 def test_a_refused_call_names_its_fault_and_harms_nothing():
     on_each_rank("aa", refusals)
+
+
+def on_threads(rank):
+    torch.set_num_threads(3 - rank)
+    for call in REDUCING + MOVING:
+        check(call, None, torch.float32, rows=30_000)
+
+
+def test_large_calls_are_right_on_teams_of_pytorchs_threads():
+    on_each_rank("aa", on_threads)

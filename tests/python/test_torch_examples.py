@@ -8,16 +8,15 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch.distributed as dist
 from torch_ranks import on_processes
-
-import hetra.torch
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples" / "pytorch"
 
 
 def run_example(rank, name, *arguments):
     """Its output, and the collectives that its first group ended with."""
-    histories, shutdown = [], hetra.torch.ProcessGroup.shutdown
+    histories, shutdown = [], dist.ProcessGroup.shutdown
 
     def remember(group):
         histories.append(group.hetra_group.last_calls())
@@ -25,7 +24,7 @@ def run_example(rank, name, *arguments):
 
     sys.argv[1:] = arguments
     with (
-        mock.patch.object(hetra.torch.ProcessGroup, "shutdown", remember),
+        mock.patch.object(dist.ProcessGroup, "shutdown", remember),
         contextlib.redirect_stdout(io.StringIO()) as output,
     ):
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")

@@ -1,11 +1,11 @@
 """A process group's order of calls, its failures and its end."""
 
-import contextlib
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch_ranks import on_each_rank, on_processes
 
-import hetra
+import hetra.torch
 
 
 def signals():
@@ -121,53 +121,84 @@ def test_a_death_reaches_the_backward_pass(hosts):
     assert on_processes(hosts, dies_in_training) == [None, "exited with -9"]
 
 
-def group_with_a_short_timeout():
-    """The timeout also covers forming the group, so a busy machine gets a longer one."""
-    for seconds in 2, 8, 32:
-        parent, group = dist.new_group(), None
-        with contextlib.suppress(hetra.TimeoutError, hetra.PeerLeftError):
-            group = parent.split_group([0, 1], timeout=timedelta(seconds=seconds))
-        failed = torch.tensor([int(group is None)])
-        dist.all_reduce(failed)
-        if not failed:
-            return group
-    pytest.fail("no group formed in time")
-
-
 def failures(rank):
     store, x = signals(), torch.ones(4)
-    barred, aborted, unequal, dropped = (dist.new_group() for _ in range(4))
-    brief = group_with_a_short_timeout()
+    brief, barred, aborted, unequal, dropped = (dist.new_group() for _ in range(5))
     if rank == 0:
+        brief.set_timeout(timedelta(seconds=0.1))
         with pytest.raises(hetra.TimeoutError, match="rank 1"):
-            brief.allreduce([x]).wait()
-        with pytest.raises(hetra.TimeoutError, match=r"0\.1 s in a barrier"):
-            dist.barrier(barred, timeout=timedelta(seconds=0.1))
+            brief.allreduce([x]).get_future().wait()
+        options = dist.BarrierOptions()
+        options.timeout = timedelta(seconds=0.1)
+        with pytest.raises(hetra.TimeoutError, match=r"(?s)0\.1 s.*rank 1"):
+            barred.barrier(options).wait()
         work = dist.all_reduce(x, group=aborted, async_op=True)
         future = work.get_future()
         store.set("waiting", "")
-        with pytest.raises(RuntimeError, match="aborted"):
-            future.wait()
-        assert isinstance(work.exception(), hetra.AbortedError)
-
-        works = dist.all_reduce(x, group=dropped, async_op=True), dist.irecv(x, 1, dropped)
-        futures = [work.get_future() for work in works]
-        dist.destroy_process_group(dropped)
-        for waitable in *works, *futures:
-            with pytest.raises(RuntimeError, match=r"rank 0 has (left|closed)"):
+        for waitable in future, work, work:
+            with pytest.raises(hetra.AbortedError, match="rank 1"):
                 waitable.wait()
+        dist.destroy_process_group(dropped)
         with pytest.raises(hetra.InvalidStateError):
-            dropped.allreduce([x])
+            dropped.allreduce([x]).wait()
     else:
         store.wait(["waiting"])
-        dist.distributed_c10d._abort_process_group(aborted)
+        aborted.abort()
     with pytest.raises(hetra.MismatchError, match=r"4\].*5\]|5\].*4\]"):
         dist.all_reduce(torch.ones(4 + rank), group=unequal)
-    dist.barrier(timeout=timedelta(seconds=60))
+    dist.barrier()
 
 
 def test_timeouts_aborts_and_mismatches_fail_only_their_own_group():
     on_each_rank("aa", failures)
+
+
+def destroys_with_calls_pending(rank):
+    store, total, received = signals(), torch.ones(1 << 20), torch.zeros(1 << 20)
+    if rank == 1:
+        store.wait(["destroying"])
+        time.sleep(1.2)
+    dist.all_reduce(total, async_op=True)
+    dist.isend(torch.full([1 << 20], rank + 1.0), 1 - rank)
+    dist.irecv(received, 1 - rank)
+    never = dist.irecv(torch.ones(1), tag=9)
+    store.set("destroying", "")
+    dist.destroy_process_group()
+    assert (total.unique().tolist(), received.unique().tolist()) == ([2], [2 - rank])
+    with pytest.raises(hetra.Error, match="rank"):
+        never.wait()
+
+
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_destroying_a_group_finishes_its_calls_but_for_receives_that_no_one_answers(hosts):
+    on_each_rank(hosts, destroys_with_calls_pending)
+
+
+def interrupted(rank):
+    x = torch.ones(1, 8)
+    groups = [dist.new_group() for _ in range(4)]
+    with hetra.comm.create_allreduce_fusion_workspace() as workspace:
+        waits = [
+            lambda: dist.all_reduce(x, group=groups[0]),
+            lambda: dist.all_reduce(x, group=groups[1], async_op=True).wait(),
+            lambda: dist.recv(x, 1, groups[2]),
+            lambda: dist.all_reduce(torch.ones(1 << 20), group=groups[3]),
+            lambda: hetra.torch.allreduce_fusion(x, workspace, 0),
+            lambda: torch.ops.hetra.all_reduce(None, spare.name, x, x),
+        ]
+        spare = hetra.comm.create_allreduce_fusion_workspace()
+        torch.set_num_threads(2)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for wait in waits if rank == 0 else ():
+            with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+                signal.setitimer(signal.ITIMER_REAL, 0.1)
+                wait()
+        dist.barrier()
+        spare.destroy()
+
+
+def test_ctrl_c_ends_each_kind_of_wait():
+    on_each_rank("aa", interrupted)
 
 
 def again_and_again(rank):
@@ -221,3 +252,29 @@ def test_exiting_with_calls_in_progress_and_no_destroy_is_clean(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "[0, 0]"), result.stderr
     assert "Traceback" not in result.stderr
+
+
+EXITS_WITH_A_CALL_PENDING = """
+import os, sys, time, torch, torch.distributed as dist, hetra.torch
+rank = 0 if os.fork() else 1
+dist.init_process_group("hetra", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
+if rank == 0:
+    dist.all_reduce(torch.ones(1), async_op=True)
+    assert sys.argv[2] == "normally", "it fails"
+else:
+    time.sleep(1.5)
+    while sys.argv[2] != "normally" and not dist.group.WORLD.hetra_group.status():
+        time.sleep(0.01)
+    try:
+        dist.all_reduce(x := torch.ones(1))
+        print(x.item())
+    except hetra.AbortedError as error:
+        print(error)
+"""
+
+
+@pytest.mark.parametrize(("how", "seen"), [("normally", "2.0"), ("raising", "it fails")])
+def test_a_normal_exit_finishes_a_pending_call_and_an_exception_tells_the_peer(how, seen, tmp_path):
+    command = [sys.executable, "-c", EXITS_WITH_A_CALL_PENDING, tmp_path / "store", how]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert seen in result.stdout, result.stderr

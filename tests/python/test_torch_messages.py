@@ -1,5 +1,6 @@
 """Point-to-point calls. Those that gloo serves are made on both back ends."""
 
+import time
 from datetime import timedelta
 
 import pytest
@@ -92,11 +93,14 @@ def beyond_gloo(rank):
     assert to_self.wait()
     assert received.all()
 
-    dist.send(torch.ones(3), peer)
-    with pytest.raises(hetra.MismatchError, match=f"rank {peer} sent 12 bytes .* has 8"):
-        dist.recv(torch.ones(2), peer)
     with pytest.raises(ValueError, match="source is 2"):
         dist.irecv(sent, group_src=2)
+    other = dist.new_group()
+    if rank == 0:
+        dist.send(torch.ones(3), 1, other)
+    else:
+        with pytest.raises(hetra.MismatchError, match=r"12.*8|8.*12"):
+            dist.recv(torch.ones(2), 0, other)
     dist.barrier()
 
 
@@ -105,18 +109,38 @@ def test_messages_may_be_strided_or_to_self_but_not_too_long():
 
 
 def unanswered(rank):
+    waited, awaited = dist.new_group(), dist.new_group()
     if rank == 0:
-        work = dist.irecv(torch.ones(1), 1, tag=5)
+        work = dist.irecv(torch.ones(1), 1, waited, tag=5)
         with pytest.raises(hetra.TimeoutError, match=r"0\.1 s receiving from rank 1 with tag 5"):
             work.wait(timedelta(seconds=0.1))
-    else:
-        with pytest.raises(hetra.AbortedError, match="rank 0 timed out"):
-            dist.recv(torch.ones(1), 0)
+        awaited.set_timeout(timedelta(seconds=0.1))
+        work = dist.irecv(torch.ones(1), 1, awaited, tag=6)
+        time.sleep(0.3)
+        assert not work.is_completed()  # as with gloo, time counts only while someone waits
+        with pytest.raises(hetra.TimeoutError, match="receiving from rank 1 with tag 6"):
+            work.get_future().wait()
+    for group in (waited, awaited) if rank == 1 else ():
+        with pytest.raises(hetra.AbortedError, match="rank 0 reached the timeout"):
+            dist.recv(torch.ones(1), 0, group)
     dist.barrier()
 
 
-def test_a_receive_that_times_out_names_its_source_and_tells_it():
+def test_a_receive_or_its_future_times_out_naming_its_source_and_tells_it():
     on_each_rank("aa", unanswered)
+
+
+def everyone_to_everyone(rank, size):
+    peers = [(rank + step) % size for step in range(1, size)]
+    sends = [dist.isend(torch.full([LARGE], rank), peer) for peer in peers]
+    for peer in peers:
+        dist.recv(tensor := torch.full([LARGE], -1), peer)
+        assert (tensor == peer).all()
+    assert all(work.wait() for work in sends)
+
+
+def test_every_rank_may_send_to_all_before_it_receives():
+    on_each_rank("a" * 18, everyone_to_everyone, 18)
 
 
 def one_leaves(rank):

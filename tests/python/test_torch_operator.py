@@ -1,12 +1,16 @@
-"""torch.ops.hetra.allreduce_fusion, eagerly and compiled."""
+"""The operators of torch.ops.hetra, eagerly and compiled."""
 
 import inspect
 import os
 import re
+import time
+from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_ranks import on_each_rank
 
@@ -75,7 +79,7 @@ def outcome(function, workspace, pattern, rank):
 class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         if operator.namespace == "hetra":
-            self.arguments = arguments
+            self.operator, self.arguments = operator, arguments
         return operator(*arguments, **keywords or {})
 
 
@@ -99,7 +103,7 @@ def every_pattern(rank):
                 x.view(torch.uint8) if torch.is_tensor(x) and x.element_size() == 1 else x
                 for x in recorder.arguments
             ]
-            torch.library.opcheck(torch.ops.hetra.allreduce_fusion.default, arguments)
+            torch.library.opcheck(recorder.operator, arguments)
 
 
 def test_every_pattern_matches_the_plain_call_and_passes_opcheck():
@@ -148,6 +152,86 @@ def under_inductor(rank, cache):
 
 def test_inductor_neither_drops_nor_merges_nor_reorders_calls(tmp_path):
     on_each_rank("aa", under_inductor, str(tmp_path))
+
+
+def sharded(rank, cache):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    torch.manual_seed(0)
+    terms, whole, gamma = torch.randn(2, 5, HIDDEN), torch.randn(5, HIDDEN), torch.rand(HIDDEN)
+    with new_workspace() as workspace:
+        residual, x = whole[workspace.owned_rows(5)].clone(), terms[rank].clone()
+
+        def step(x, residual):
+            torch.ops.hetra.allreduce_fusion(
+                hetra.torch.ORDER, workspace.name, x, residual, gamma, 1e-6, residual, x, True
+            )
+
+        (torch.compile(step, fullgraph=True) if rank == 0 else step)(x, residual)
+        expected = comm.allreduce_fusion(
+            terms[rank], workspace, 1, residual_in=whole, residual_out=whole, rms_gamma=gamma
+        )
+        assert torch.equal(x, expected)
+        assert torch.equal(residual, whole[workspace.owned_rows(5)])
+
+
+def test_the_sharded_operator_compiles_in_place(tmp_path):
+    on_each_rank("aa", sharded, str(tmp_path))
+
+
+def on_threads(rank):
+    def nanoseconds_by_thread():
+        tasks = Path("/proc/self/task").iterdir()
+        return {task.name: int((task / "schedstat").read_text().split()[0]) for task in tasks}
+
+    x, gamma = torch.randn(256, 4096), torch.rand(4096)
+    torch.set_num_threads(3)
+    x.mul_(2)  # starts PyTorch's threads
+    with new_workspace() as workspace:
+        expected = comm.allreduce_fusion(x, workspace, 1, rms_gamma=gamma)
+        found = torch.zeros_like(x)
+        before = nanoseconds_by_thread()
+        while True:  # until the pool has gone to sleep
+            time.sleep(0.3)
+            if sum(before[t] != now for t, now in nanoseconds_by_thread().items()) <= 1:
+                break
+            before = nanoseconds_by_thread()
+        hetra.torch.allreduce_fusion(x, workspace, 1, rms_gamma=gamma, norm_out=found)
+        time.sleep(0.05)
+        after = nanoseconds_by_thread()
+    assert after.keys() == before.keys()
+    assert sum(after[thread] > before[thread] for thread in after) == 3
+    assert torch.equal(found, expected)
+
+
+def test_a_large_call_runs_on_pytorchs_threads_and_starts_no_others():
+    on_each_rank("a", on_threads)
+
+
+def odd_arguments(rank):
+    fuse, x, gamma = hetra.torch.allreduce_fusion, torch.ones(2, 32), torch.ones(32)
+    with new_workspace() as workspace:
+        found = fuse(x, workspace, numpy.int64(1), rms_gamma=gamma, rms_eps=3, sharded_residual=0)
+        assert found.unique().item() == 0.5
+        assert fuse((x * 1j).conj().imag, workspace, 0).unique().item() == -1
+        with FakeTensorMode():
+            assert fuse(torch.ones(2, 32), workspace, 0).shape == (2, 32)
+        for pattern in 2, 3, 8, 10:  # with no outputs given
+            keywords = {"rms_gamma": gamma, "scale_factor": 2.0, "block_quant_group_size": 32}
+            codes = [f(x, workspace, pattern, **keywords) for f in (fuse, comm.allreduce_fusion)]
+            assert torch.equal(*(each.view(torch.uint8) for each in codes))
+        for words, pattern, keywords in [
+            ("rms_gamma is missing", 1, {}),
+            ("scale_factor is missing", 2, {"rms_gamma": gamma}),
+            ("pattern is 12", 12, {}),
+            ("gamma", 1, {"rms_gamma": gamma[:5]}),
+            ("output is of ComplexFloat", 0, {"output": x * 1j}),
+        ]:
+            with pytest.raises(ValueError, match=words):
+                fuse(x, workspace, pattern, **keywords)
+
+
+def test_arguments_are_converted_or_refused_by_name():
+    on_each_rank("a", odd_arguments)
 
 
 def autograd(rank):

@@ -14,8 +14,13 @@ import hetra.torch  # noqa: F401
 
 TIMEOUT = 120
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
+# PyTorch's present names for two calls, on the versions that have only the earlier ones.
+if not hasattr(dist, "all_gather_single"):
+    dist.all_gather_single = dist.all_gather_into_tensor
+    dist.reduce_scatter_single = dist.reduce_scatter_tensor
+
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(
     ["pytest", "hetra.torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
 )
 
@@ -60,8 +65,8 @@ def on_processes(hosts, function, *arguments, backend="hetra"):
     ranks = []
     for rank, host in enumerate(hosts):
         variables = {**job, "RANK": str(rank), "LOCAL_RANK": str(rank), "HETRA_HOST": host}
-        ours, theirs = _context.Pipe()
-        process = _context.Process(
+        ours, theirs = context.Pipe()
+        process = context.Process(
             target=_run_rank, args=(variables, backend, function, arguments, theirs)
         )
         process.start()

@@ -1,13 +1,12 @@
 """Hetra for PyTorch. Importing this registers the torch.distributed back end "hetra", and the
-operator torch.ops.hetra.allreduce_fusion.
+operators of torch.ops.hetra. The first import compiles them for the installed PyTorch.
 """
 
-import torch.distributed
+import _hetra_torch_plugin
+from hetra.torch._group import ProcessGroup
+from hetra.torch._operator import ORDER, allreduce_fusion
 
-from hetra.torch import _functional  # noqa: F401
-from hetra.torch._group import ProcessGroup, create_process_group
-from hetra.torch._operator import allreduce_fusion
+__all__ = ["ORDER", "ProcessGroup", "allreduce_fusion"]
 
-__all__ = ["ProcessGroup", "allreduce_fusion"]
-
-torch.distributed.Backend.register_backend("hetra", create_process_group, devices=["cpu"])
+_hetra_torch_plugin.register_backend()
+_hetra_torch_plugin.replace_backends()

@@ -1,76 +1,64 @@
-"""The fused all-reduce as an operator that torch.compile keeps in its graph."""
+"""FlashInfer's fused all-reduce, by way of the operators that torch.compile keeps in its graph."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-import hetra
-from hetra import comm
 from hetra._checks import wrong_type
-from hetra._core import _pattern_result
-from hetra.comm import AllReduceFusionPattern as Pattern
-from hetra.comm._workspace import by_name
+from hetra._core import _pattern_uses
+from hetra.comm import AllReduceFusionPattern, Workspace
+from hetra.torch._extension import native
 
-_SCHEMA = """allreduce_fusion(
-    Tensor(a!) order, str workspace, int pattern, Tensor input,
-    Tensor(b!)? output, Tensor(c!)? residual_out, Tensor(d!)? norm_out, Tensor(e!)? quant_out,
-    Tensor(f!)? scale_out, Tensor? residual_in, Tensor? rms_gamma, float rms_eps,
-    Tensor? scale_factor, float? scale_value, int? layout_code, bool? use_oneshot,
-    int? moe_reduction_device_num_experts, Tensor? moe_reduction_scale_input,
-    Tensor? moe_reduction_active_experts_token_input, Tensor? moe_reduction_token_input,
-    Tensor? expanded_idx_to_permuted_idx, Tensor? expert_scale_factor, Tensor? shared_expert_output,
-    int? block_quant_group_size, float weight_bias, bool sharded_residual) -> ()"""
+_T = TypeVar("_T")
 
-# Every call claims to write this. So the compiler may not drop a call whose results are unused,
-# merge two that look alike, or swap two that share no tensor, as it could do on some ranks only.
+# Every call in a graph claims to write this. So the compiler may not drop a call whose results are
+# unused, merge two that look alike, or swap two that share no tensor, on some ranks only.
 with torch.inference_mode(False):
-    _ORDER = torch.zeros(1, device="cpu")
+    ORDER = torch.zeros(1, device="cpu")
 
-_library = torch.library.Library("hetra", "DEF")
-_library.define(_SCHEMA, tags=[torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag])
-_operator = torch.ops.hetra.allreduce_fusion.default
-_NAMES = [argument.name for argument in _operator._schema.arguments]
-
-
-def _run(*arguments: Any) -> None:
-    named = dict(zip(_NAMES, arguments, strict=True))
-    name, scale_value = named["workspace"], named.pop("scale_value")
-    del named["order"]
-    if (workspace := by_name.get(name)) is None:
-        raise hetra.InvalidStateError(f"there is no {name!r}; it may have been destroyed")
-    named["workspace"] = workspace
-    if scale_value is not None:
-        named["scale_factor"] = scale_value
-    # PyTorch reads a CPU tensor as soon as this returns, whichever stream is Hetra's current one.
-    stream = hetra.default_stream("cpu") if named["input"].is_cpu else None
-    comm.allreduce_fusion(**named, stream=stream)
-
-
-def _refuse_gradients(keys: Any, *arguments: Any) -> None:
-    if torch.is_grad_enabled():
-        for name, argument in zip(_NAMES, arguments, strict=True):
-            if isinstance(argument, Tensor) and argument.requires_grad:
-                raise hetra.UnsupportedError(
-                    f"allreduce_fusion has no derivative, but {name} requires grad; call it under "
-                    "torch.no_grad() or torch.inference_mode(), or detach the tensor"
-                )
-    with torch._C._AutoDispatchBelowAutograd():
-        _operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-
-
-_library.impl("allreduce_fusion", _run, "CompositeExplicitAutograd")
-_library.impl("allreduce_fusion", _refuse_gradients, "Autograd", with_keyset=True)
-torch.library.register_fake("hetra::allreduce_fusion", lambda *arguments: None, lib=_library)
+_call_operator = native.call_operator
+_NAMES = "all_reduce", "allreduce_fusion", "allreduce_fusion_quant", "allreduce_fusion_moe"
+_OPERATORS = tuple(getattr(torch.ops.hetra, name).default for name in _NAMES)
+_SUM, _NORM, _QUANT, _MOE = range(4)
 
 # Asked once, since torch.compile cannot trace into the extension.
-_RETURN_NORM_OUT = tuple(each for each in Pattern if _pattern_result(each)[0] == "norm_out")
-_FP4 = tuple(each for each in Pattern if _pattern_result(each)[1])
+_USES = tuple(_pattern_uses(pattern) for pattern in AllReduceFusionPattern)
+_FP8_STATIC, _FP8_DYNAMIC, _FP8_GROUP, _NVFP4 = range(1, 5)  # hetra_quant_format
+
+
+def _required(value: _T | None, name: str, pattern: int) -> _T:
+    if value is None:
+        raise ValueError(f"{name} is missing, and pattern {pattern} needs it")
+    return value
+
+
+def _quantiser(
+    pattern: int,
+    format: int,
+    quant_out: Tensor | None,
+    scale_out: Tensor | None,
+    scale_factor: Tensor | float | None,
+    layout_code: int | None,
+    group_size: int | None,
+) -> tuple[Any, ...]:
+    """The operators' arguments from `format` on, without those that the format ignores."""
+    is_scaled = format in (_FP8_STATIC, _NVFP4)
+    scale = _required(scale_factor, "scale_factor", pattern) if is_scaled else None
+    return (
+        format,
+        quant_out,
+        None if format == _FP8_STATIC else scale_out,
+        *((scale, None) if isinstance(scale, Tensor) else (None, scale)),
+        int(layout_code) if format == _NVFP4 and layout_code is not None else None,
+        _required(group_size, "block_quant_group_size", pattern) if format == _FP8_GROUP else None,
+    )
 
 
 def allreduce_fusion(
     input: Tensor,
-    workspace: comm.Workspace,
+    workspace: Workspace,
     pattern: int,
     launch_with_pdl: bool = False,
     trigger_completion_at_end: bool = True,
@@ -98,45 +86,72 @@ def allreduce_fusion(
     *,
     sharded_residual: bool = False,
 ) -> Tensor:
-    """hetra.comm.allreduce_fusion, by way of torch.ops.hetra.allreduce_fusion.
+    """hetra.comm.allreduce_fusion, by way of the operators of torch.ops.hetra.
 
     It has no derivative, and raises if autograd would need one.
     """
-    if not isinstance(workspace, comm.Workspace):
+    if not isinstance(workspace, Workspace):
         raise wrong_type("workspace", "a hetra.comm.Workspace", workspace)
     if not isinstance(input, Tensor):
         raise wrong_type("input", "a torch.Tensor", input)
+    if (number := int(pattern)) != pattern or not 0 <= number < len(_USES):
+        raise ValueError(f"pattern is {pattern!r}; it must be from 0 to {len(_USES) - 1}")
+    has_norm, has_norm_out, format, has_moe, has_index_map = _USES[number]
 
-    # The operator only writes into its arguments, so the tensor that is returned is made here.
-    like, shape = input, input.shape
-    if pattern == Pattern.kMoEReductionARResidualRMSNorm and moe_reduction_token_input is not None:
-        like, shape = moe_reduction_token_input, moe_reduction_token_input.shape
-    if (
-        pattern == Pattern.kMoEFinalizeARResidualRMSNorm
-        and expanded_idx_to_permuted_idx is not None
-    ):
-        shape = (*expanded_idx_to_permuted_idx.shape[:1], *shape[1:])
-    if pattern == Pattern.kAllReduce:
-        result = output = like.new_empty(shape) if output is None else output
-    elif pattern in _RETURN_NORM_OUT:
-        result = norm_out = like.new_empty(shape) if norm_out is None else norm_out
-    elif quant_out is not None:
-        result = quant_out
-    elif pattern in _FP4:
-        result = quant_out = like.new_empty(
-            (*shape[:-1], shape[-1] // 2), dtype=torch.float4_e2m1fn_x2
-        )
+    # An operator only writes into its arguments, so the tensor that is returned is made here.
+    arguments: tuple[Any, ...]
+    if not has_norm:
+        result = input.new_empty(input.shape) if output is None else output
+        operator, arguments = _SUM, (workspace.name, input, result, use_oneshot)
     else:
-        result = quant_out = like.new_empty(shape, dtype=torch.float8_e4m3fn)
+        rows = input
+        moe: tuple[Tensor | None, ...] = ()
+        if has_index_map:
+            name = "expanded_idx_to_permuted_idx"
+            index_map = _required(expanded_idx_to_permuted_idx, name, number)
+            rows = input.new_empty(()).expand(*index_map.shape[:1], *input.shape[1:])
+            moe = index_map, expert_scale_factor, shared_expert_output, None
+        elif has_moe:  # FlashInfer merges the leading dimensions of the experts' rows and scales
+            rows = _required(moe_reduction_token_input, "moe_reduction_token_input", number)
+            name = "moe_reduction_device_num_experts"
+            count = _required(moe_reduction_device_num_experts, name, number)
+            scales = _required(moe_reduction_scale_input, "moe_reduction_scale_input", number)
+            name = "moe_reduction_active_experts_token_input"
+            experts = _required(moe_reduction_active_experts_token_input, name, number)
+            input = experts.reshape(count, *rows.shape)
+            moe = None, scales.reshape(count, len(rows)), rows, output
+        if not has_norm_out:
+            norm_out = None
+        elif norm_out is None:
+            norm_out = rows.new_empty(rows.shape)
+        if rms_gamma is None:
+            _required(rms_gamma, "rms_gamma", number)
+        operator, result = _NORM, norm_out
+        arguments = (
+            workspace.name, input, residual_in, rms_gamma, rms_eps, residual_out, norm_out,
+            sharded_residual, weight_bias, use_oneshot,
+        )  # fmt: skip
+        if format:
+            if has_moe and quant_out is None and scale_out is None:
+                format = 0
+            elif not has_moe:
+                operator = _QUANT
+                result = quant_out = _empty_codes(rows, format) if quant_out is None else quant_out
+            arguments += _quantiser(
+                number, format, quant_out, scale_out, scale_factor, layout_code,
+                block_quant_group_size,
+            )  # fmt: skip
+            if has_moe:
+                operator, arguments = _MOE, arguments + moe
 
-    is_tensor = isinstance(scale_factor, Tensor)
-    _operator(
-        _ORDER, workspace.name, int(pattern), input,
-        output, residual_out, norm_out, quant_out, scale_out, residual_in, rms_gamma, rms_eps,
-        scale_factor if is_tensor else None, None if is_tensor else scale_factor,
-        layout_code, use_oneshot, moe_reduction_device_num_experts, moe_reduction_scale_input,
-        moe_reduction_active_experts_token_input, moe_reduction_token_input,
-        expanded_idx_to_permuted_idx, expert_scale_factor, shared_expert_output,
-        block_quant_group_size, weight_bias, sharded_residual,
-    )  # fmt: skip
+    if is_compiling():
+        _OPERATORS[operator](ORDER, *arguments)
+    elif not _call_operator(operator, arguments):
+        _OPERATORS[operator](None, *arguments)
     return result
+
+
+def _empty_codes(rows: Tensor, format: int) -> Tensor:
+    if format == _NVFP4:
+        return rows.new_empty((*rows.shape[:-1], rows.shape[-1] // 2), dtype=torch.float4_e2m1fn_x2)
+    return rows.new_empty(rows.shape, dtype=torch.float8_e4m3fn)

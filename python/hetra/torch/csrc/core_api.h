@@ -16,6 +16,9 @@ typedef struct py_core_api {
   PyObject *(*from_group)(hetra_group *group);
   // A new reference to the handle of a hetra.comm.Workspace, or NULL with an exception.
   hetra_workspace *(*to_workspace)(PyObject *workspace);
+
+  // Rounds to nearest, whatever the thread's rounding mode.
+  float (*to_float)(double value);
 } py_core_api;
 
 #endif
