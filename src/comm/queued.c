@@ -1,5 +1,6 @@
 #include "comm/queued.h"
 
+#include "comm/bridge.h"
 #include "comm/health.h"
 #include "runtime/drain.h"
 
@@ -29,11 +30,22 @@ static int64_t next_deadline(const hetra_channel *channel) {
   return hetra_awake_time() + hetra_channel_timeout(channel) + 4 * HETRA_WAIT_SLICE;
 }
 
+// Where no progress thread may move the transport, pending sends need this thread to.
+static bool await_idle(hetra_group *group) {
+  const hetra_channel *channel = &group->channel;
+  hetra_bell *bell = &group->work.bell;
+  if (channel->bridge && hetra_link_needs_callers(channel->bridge->link) &&
+      hetra_link_poll(channel->bridge->link) == HETRA_OK) {
+    return hetra_channel_await(channel, bell, is_idle, group, hetra_now(), 0, HETRA_WAIT_SLICE);
+  }
+  return hetra_wait(bell, is_idle, group, hetra_local_spin(), HETRA_WAIT_SLICE);
+}
+
 static hetra_status await_work(hetra_group *group) {
   hetra_channel *channel = &group->channel;
   int64_t deadline = next_deadline(channel);
   uint64_t ended = atomic_load(&group->work.ended);
-  while (!hetra_wait(&group->work.bell, is_idle, group, hetra_local_spin(), HETRA_WAIT_SLICE)) {
+  while (!await_idle(group)) {
     HETRA_TRY(hetra_channel_check_messages(channel));
     HETRA_TRY(hetra_channel_check_interrupt(channel));
     bool is_running =

@@ -316,6 +316,11 @@ static void keep_the_transport_to_the_rank(member *self) {
     assert_ok(hetra_future_query(pending.future, &done));
   }
   assert_ok(end_transfer(pending, 2));
+  if (self->rank == 0) receive_key(self, 3, UNBUFFERED, 1, 0);
+  if (self->rank == 0) return;
+  pending = begin_send(self, 3, UNBUFFERED, 0, 0);
+  assert_ok(hetra_group_synchronize(self->group));
+  assert_ok(end_transfer(pending, 3));
 }
 
 TEST(a_transport_that_wants_no_progress_thread_is_moved_by_any_call) {
