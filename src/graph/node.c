@@ -37,8 +37,10 @@ static hetra_status call_function(const hetra_frame *frame, const hetra_node *no
     if (node->outputs[i]) hetra_view_bump_version(&call.outputs[i]);
   }
   // Otherwise work that it queues on NULL would escape the node, to the caller's current stream.
+  hetra_stream *current;
+  HETRA_TRY(hetra_current_stream(stream->device, &current));
   HETRA_SCOPED_STREAM_GUARD(guard);
-  HETRA_TRY(hetra_stream_guard_enter(&guard, stream));
+  if (current != stream) HETRA_TRY(hetra_stream_guard_enter(&guard, stream));
   return hetra_call_user(invoke, &call);
 }
 

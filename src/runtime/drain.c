@@ -21,8 +21,10 @@ static _Atomic(hetra_failure *) first_failure;  // that they have yet to take
 
 // A child has nothing to finish until it queues something.
 static void start_afresh(void) {
-  hetra_has_drained = is_settled = true;
-  background = waiters = 0;
+  hetra_has_drained = true;
+  is_settled = true;
+  background = 0;
+  waiters = 0;
 }
 
 void hetra_drain_begin_work(int64_t timeout) {

@@ -113,6 +113,30 @@ static void work_on_alone(void) {
   hetra_group_release(group);
 }
 
+static hetra_status dawdle(void *unused) {
+  (void)unused;
+  usleep(200000);
+  return HETRA_OK;
+}
+
+static hetra_status report_queued(void *unused) {
+  (void)unused;
+  report("queued", HETRA_OK);
+  return HETRA_OK;
+}
+
+// The stream is older than MPI, whose exit handler would therefore come first.
+static void exit_with_a_call_queued(void) {
+  hetra_stream *stream = NULL;
+  must(hetra_stream_create(hetra_cpu(0), 0, &stream));
+  hetra_group *group = whole_job();
+  must(hetra_stream_launch(stream, dawdle, NULL));
+  must(hetra_barrier(group, stream));
+  must(hetra_stream_launch(stream, report_queued, NULL));
+  hetra_group_release(group);
+  hetra_stream_release(stream);
+}
+
 #if defined(WITH_MPI)
 // Only the main thread may call MPI, and a group outlives it.
 static void hand_over(void) {
@@ -206,6 +230,8 @@ int main(int argc, char **argv) {
     lose_touch(!strcmp(argv[1], "silent-forming"));
   } else if (!strcmp(argv[1], "works-on")) {
     work_on_alone();
+  } else if (!strcmp(argv[1], "exits-early")) {
+    exit_with_a_call_queued();
 #if defined(WITH_MPI)
   } else if (!strcmp(argv[1], "hand-over")) {
     hand_over();

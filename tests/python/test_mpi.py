@@ -122,6 +122,12 @@ def test_a_process_that_exits_lets_a_remote_rank_finish_its_own_work(mpirun):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+def test_exit_finishes_queued_calls_before_it_ends_mpi(mpirun):
+    result = mpirun("mpich", "exits-early", "ab")
+    assert_all_say(result, range(2), "queued: ok")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 @each_mpi
 def test_a_module_is_refused_under_the_other_launcher(mpirun, mpi):
     result = mpirun(mpi, "everything", "--", wrapper=SPREAD, env={"HETRA_TRANSPORT": OTHER[mpi]})
