@@ -302,8 +302,57 @@ def _record_history(device: Device, max_entries: int) -> None: ...
 def _memory_summary(device: Device) -> str: ...
 def _memory_snapshot(device: Device) -> str: ...
 
+@final
+class Receipt:
+    def __new__(cls) -> Self: ...
+    @property
+    def source(self) -> int | None: ...
+    @property
+    def count(self) -> int | None: ...
+
 @disjoint_base
-class Collectives:
+class Messages:
+    def send(
+        self, input: _AnyTensor, destination: int, tag: int = 0, *, stream: Stream | None = None
+    ) -> None: ...
+    def receive(
+        self,
+        output: _AnyTensor,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        sender: _AnyTensor = None,
+        stream: Stream | None = None,
+    ) -> int | None: ...
+    def send_async(
+        self,
+        input: _AnyTensor,
+        destination: int,
+        tag: int = 0,
+        *,
+        timeout: float | None = None,
+        stream: Stream | None = None,
+    ) -> Future[None]: ...
+    def receive_async(
+        self,
+        output: _T,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        timeout: float | None = None,
+        stream: Stream | None = None,
+        receipt: Receipt | None = None,
+    ) -> Future[_T]: ...
+    def exchange(
+        self,
+        sends: Sequence[tuple[_AnyTensor, int] | tuple[_AnyTensor, int, int]],
+        receives: Sequence[tuple[_AnyTensor, int | None] | tuple[_AnyTensor, int | None, int]],
+        *,
+        timeout: float | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
+
+class Collectives(Messages):
     def barrier(self, *, stream: Stream | None = None) -> None: ...
     def broadcast(self, buffer: _T, root: int = 0, *, stream: Stream | None = None) -> _T: ...
     def all_reduce(
@@ -355,18 +404,6 @@ class Collectives:
         output_counts: _Counts = None,
         stream: Stream | None = None,
     ) -> _AnyTensor: ...
-    def send(
-        self, input: _AnyTensor, destination: int, tag: int = 0, *, stream: Stream | None = None
-    ) -> None: ...
-    def receive(
-        self,
-        output: _AnyTensor,
-        source: int | None = None,
-        tag: int = 0,
-        *,
-        sender: _AnyTensor = None,
-        stream: Stream | None = None,
-    ) -> int | None: ...
 
 @disjoint_base
 class Group(Collectives):
@@ -402,7 +439,6 @@ class Group(Collectives):
         self, color: int | None = None, key: int = 0, **options: Unpack[GroupOptions]
     ) -> Self | None: ...
     def check(self) -> None: ...
-    def synchronize(self) -> None: ...
     def synchronize(self) -> None: ...
     def last_calls(self) -> str: ...
     def start_team(self, size: int) -> None: ...
@@ -459,7 +495,6 @@ class Clique:
 
 _api: object
 
-def _finish_queued_work() -> None: ...
 def _pattern_uses(pattern: int) -> tuple[int, int, int, int, int]: ...
 def allreduce_fusion(
     input: _AnyTensor,

@@ -101,19 +101,29 @@ static PyObject *anchor(PyObject *owner, bool is_torch) {
   return is_torch ? py_torch_storage(owner) : Py_NewRef(owner);
 }
 
-// Hetra keeps its own tensors, and a library's allocator keeps its memory for its own stream.
-static bool keep_others(py_call *call) {
-  PyObject *kept[PY_MAX_BORROWED];
+// Hetra keeps its own tensors. Leaves `keep` as it is if there is nothing else to keep.
+static bool keep_except(const py_call *call, uint32_t skipped, PyObject *also, py_keep **keep) {
+  PyObject *kept[PY_MAX_BORROWED + 1];
   int32_t count = 0;
-  uint32_t theirs = call->stream == call->producer ? call->producers : 0;
   bool anchored = true;
+  if (also) kept[count++] = Py_NewRef(also);
   for (int32_t i = 0; anchored && i < call->count; i++) {
-    if (call->views[i].storage || (theirs >> i & 1)) continue;
+    if (call->views[i].storage || (skipped >> i & 1)) continue;
     anchored = (kept[count++] = anchor(call->owners[i], call->torch >> i & 1));
   }
-  bool succeeded = anchored && (count == 0 || (call->keep = py_keep_create(count, kept)));
+  bool succeeded = anchored && (count == 0 || (*keep = py_keep_create(count, kept)));
   while (count > 0) Py_XDECREF(kept[--count]);
   return succeeded;
+}
+
+// A library's allocator keeps its memory for its own stream.
+static bool keep_others(py_call *call) {
+  return keep_except(call, call->stream == call->producer ? call->producers : 0, NULL, &call->keep);
+}
+
+py_keep *py_call_keep_all(const py_call *call, PyObject *also) {
+  py_keep *keep = NULL;
+  return keep_except(call, 0, also ? also : Py_None, &keep) ? keep : NULL;
 }
 
 bool py_call_take_current_stream(py_call *call) {

@@ -61,6 +61,9 @@ PyObject *py_borrow_output(py_call *call, const char *name, PyObject *given, PyO
 // given only its address.
 static inline void py_call_keep_last(py_call *call) { call->views[call->count - 1].storage = NULL; }
 
+// Keeps the tensors, and `also` unless it is NULL, for work that outlasts its place in the stream.
+py_keep *py_call_keep_all(const py_call *call, PyObject *also);
+
 // Queues the operation without the GIL, as PY_UNLOCKED does, and keeps the tensors until the stream
 // has passed it. A call runs once.
 #define PY_RUN(call, operation) (py_call_begin(call) && py_call_finish(call, operation))

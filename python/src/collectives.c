@@ -1,4 +1,4 @@
-// A group's collectives and messages. Each collective returns its output.
+// A group's collectives. Each returns its output.
 #include "group.h"
 
 bool py_to_operator(PyObject *object, hetra_operator *result) {
@@ -175,60 +175,8 @@ PY_FUNCTION(all_to_all, "all_to_all",
   return result_if(done, &views);
 }
 
-// ---- Messages
-
-PY_FUNCTION(send_message, "send", "($self, input, destination, tag=0, *, stream=None)",
-            "Sends a message to one rank. It may wait for the matching receive.") {
-  PY_USE_GROUP(group, self);
-  PY_CALL(call, arguments[3]);
-  const hetra_view *input;
-  int32_t destination = 0, tag = 0;
-  return py_none_if(group && py_to_int32("destination", arguments[1], &destination) &&
-                    py_to_int32("tag", arguments[2], &tag) &&
-                    py_borrow(&call, "input", arguments[0], PY_SHARE, &input) &&
-                    PY_RUN(&call, hetra_send(group, input, destination, tag, call.stream)));
-}
-
-static bool borrow_sender(py_call *call, PyObject *object, int32_t **sender) {
-  const hetra_view *view;
-  int64_t count = 0;
-  if (!py_borrow(call, "sender", object, PY_WRITE, &view)) return false;
-  if (!view) return true;
-  if (!py_check(hetra_view_count(view, &count))) return false;
-  if (count != 1 || view->dtype != HETRA_I32 || view->device.type != HETRA_DEVICE_CPU) {
-    return py_fail(PyExc_ValueError, "sender must be one int32 on the CPU");
-  }
-  *sender = hetra_view_address(view);
-  py_call_keep_last(call);
-  return true;
-}
-
-PY_FUNCTION(receive_message, "receive",
-            "($self, output, source=None, tag=0, *, sender=None, stream=None)",
-            "Takes the oldest message with the tag from `source`, or from any rank, and returns "
-            "its rank. If the stream is yet to find that out it returns None; `sender`, a tensor "
-            "of one int32, gets it with the data.") {
-  enum { OUTPUT, SOURCE, TAG, SENDER, STREAM };
-  PY_USE_GROUP(group, self);
-  PY_CALL(call, arguments[STREAM]);
-  const hetra_view *output;
-  int32_t source = HETRA_ANY_SOURCE, tag = 0, *sender = NULL;
-  if (!group || !py_to_int32("source", arguments[SOURCE], &source) ||
-      !py_to_int32("tag", arguments[TAG], &tag) ||
-      !py_borrow(&call, "output", arguments[OUTPUT], PY_WRITE, &output) ||
-      !borrow_sender(&call, arguments[SENDER], &sender) || !py_call_begin(&call)) {
-    return NULL;
-  }
-  bool is_inline = py_stream_is_inline(call.stream);
-  if (is_inline && !sender) sender = &source;
-  if (!py_call_finish(&call, hetra_receive(group, output, source, tag, sender, call.stream))) {
-    return NULL;
-  }
-  if (is_inline) source = *sender;
-  return source == HETRA_ANY_SOURCE ? py_none_if(true) : PyLong_FromLong(source);
-}
-
-PyMethodDef py_collective_methods[] = {
-    PY_ENTRY(barrier),        PY_ENTRY(broadcast),    PY_ENTRY(all_reduce),      PY_ENTRY(reduce),
-    PY_ENTRY(reduce_scatter), PY_ENTRY(all_gather),   PY_ENTRY(gather),          PY_ENTRY(scatter),
-    PY_ENTRY(all_to_all),     PY_ENTRY(send_message), PY_ENTRY(receive_message), {NULL}};
+PyMethodDef py_collective_methods[] = {PY_ENTRY(barrier),        PY_ENTRY(broadcast),
+                                       PY_ENTRY(all_reduce),     PY_ENTRY(reduce),
+                                       PY_ENTRY(reduce_scatter), PY_ENTRY(all_gather),
+                                       PY_ENTRY(gather),         PY_ENTRY(scatter),
+                                       PY_ENTRY(all_to_all),     {NULL}};

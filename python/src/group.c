@@ -24,7 +24,7 @@ PyObject *py_from_group(PyObject *type, bool formed, hetra_group *group) {
   return (PyObject *)self;
 }
 
-static bool to_timeout(PyObject *object, double *seconds) {
+bool py_to_timeout(PyObject *object, double *seconds) {
   if (!py_to_double("timeout", object, seconds)) return false;
   if (object && !(*seconds > 0)) {
     return py_fail(PyExc_ValueError, "timeout is %R; it must be positive", object);
@@ -39,7 +39,7 @@ bool py_to_group_options(PyObject *const *arguments, hetra_group_options *option
                                    .bind_numa_node = arguments[NUMA_NODE]};
   double *spin = &options->spin_seconds;
   if (!py_to_text("name", arguments[NAME], &options->name) ||
-      !to_timeout(arguments[TIMEOUT], &options->timeout_seconds) ||
+      !py_to_timeout(arguments[TIMEOUT], &options->timeout_seconds) ||
       !py_to_double("spin", arguments[SPIN], spin) ||
       !py_to_int32("numa_node", arguments[NUMA_NODE], &options->numa_node) ||
       !py_to_text("host", arguments[HOST], &options->host)) {
@@ -255,7 +255,7 @@ static int set_timeout(PyObject *self, PyObject *value, PY_UNUSED void *closure)
   PY_USE_GROUP(group, self);
   double seconds = 0;
   bool set = group && (value || py_fail(PyExc_AttributeError, "timeout cannot be deleted")) &&
-             to_timeout(value, &seconds) && py_check(hetra_group_set_timeout(group, seconds));
+             py_to_timeout(value, &seconds) && py_check(hetra_group_set_timeout(group, seconds));
   return set ? 0 : -1;
 }
 
@@ -306,15 +306,27 @@ PY_FUNCTION(team_stream, "team_stream", "(index, size, device='cpu')",
 
 static PyMethodDef functions[] = {PY_ENTRY(group_id), PY_ENTRY(team_stream), {NULL}};
 
+// Each file's methods are those of a base class. `parent` may be NULL.
+static bool add_base(PyObject *module, const char *name, const char *doc, PyMethodDef *own,
+                     PyTypeObject *parent, PyTypeObject **type) {
+  PyType_Slot slots[] = {{Py_tp_doc, (void *)doc},
+                         {Py_tp_base, parent ? parent : &PyBaseObject_Type},
+                         {Py_tp_dealloc, py_handle_dealloc},
+                         {Py_tp_methods, own},
+                         {0}};
+  return py_add_type(module, &(PyType_Spec){name, sizeof(py_handle), 0, PY_HANDLE_FLAGS, slots},
+                     type);
+}
+
 bool py_init_group(PyObject *module) {
-  static PyTypeObject *base;
-  static PyType_Slot base_slots[] = {{Py_tp_doc, "The calls that a group's ranks make."},
-                                     {Py_tp_dealloc, py_handle_dealloc},
-                                     {Py_tp_methods, py_collective_methods},
-                                     {0}};
-  static PyType_Spec base_spec = {"hetra._core.Collectives", sizeof(py_handle), 0, PY_HANDLE_FLAGS,
-                                  base_slots};
-  if (!py_add_type(module, &base_spec, &base)) return false;
+  static PyTypeObject *messages, *base;
+  if (!py_init_receipt(module) ||
+      !add_base(module, "hetra._core.Messages", "The calls between two of a group's ranks.",
+                py_message_methods, NULL, &messages) ||
+      !add_base(module, "hetra._core.Collectives", "The calls that all of a group's ranks make.",
+                py_collective_methods, messages, &base)) {
+    return false;
+  }
   PyType_Slot slots[] = {{Py_tp_doc, "The part of hetra.comm.Group that is written in C."},
                          {Py_tp_base, base},
                          {Py_tp_methods, methods},

@@ -17,11 +17,20 @@ PyObject *py_from_group(PyObject *type, bool formed, hetra_group *group);
 #define PY_GROUP_OPTIONS "name=None, timeout=None, spin=None, numa_node=None, host=None"
 bool py_to_group_options(PyObject *const *arguments, hetra_group_options *options);
 
-// ---- Its collectives and messages (collectives.c)
+// Positive seconds, of which infinity gives HETRA_NO_TIMEOUT.
+bool py_to_timeout(PyObject *object, double *seconds);
+
+// ---- Its collectives (collectives.c)
 
 extern PyMethodDef py_collective_methods[];
 
 bool py_to_operator(PyObject *object, hetra_operator *result);
+
+// ---- Its messages (messages.c)
+
+extern PyMethodDef py_message_methods[];
+
+bool py_init_receipt(PyObject *module);
 
 // ---- Transports written in Python (transport.c)
 

@@ -14,7 +14,7 @@ from ranks import Communicator, on_ranks, on_threads
 
 import hetra
 from hetra import comm
-from hetra._core import Collectives
+from hetra._core import Collectives, Messages
 from hetra.comm import AllReduceFusionPattern as Pattern
 from hetra.comm import Group, allreduce_fusion, create_allreduce_fusion_workspace
 
@@ -211,10 +211,11 @@ def test_junk_in_any_one_argument_of_a_good_call_is_refused_or_survived(pattern,
     assert refusals["workspace"] == len(JUNK)
 
 
-@pytest.mark.parametrize("name", [name for name in vars(Collectives) if name[0] != "_"])
+@pytest.mark.parametrize("name", [n for n in vars(Collectives) | vars(Messages) if n[0] != "_"])
 def test_junk_in_any_one_argument_of_a_collective_is_refused_or_survived(name):
     good = {"input": torch.ones(2, 16), "output": torch.ones(2, 16), "destination": 0}
     good["buffer"] = good["input"]
+    good |= {"sends": [(good["input"], 0)], "receives": [(good["output"], 0)]}
     wanted = inspect.signature(getattr(Group, name)).parameters
     good = {key: value for key, value in good.items() if key in wanted}
     refusals = throw_junk(lambda: getattr(Group(timeout=0.001), name), good)

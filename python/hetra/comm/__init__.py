@@ -1,6 +1,6 @@
 """Groups, their collectives, and the fused all-reduce under FlashInfer's names."""
 
-from hetra._core import Transfer, allreduce_fusion, team_stream
+from hetra._core import Receipt, Transfer, allreduce_fusion, team_stream
 from hetra.comm import mnnvl
 from hetra.comm._clique import Clique
 from hetra.comm._group import Communicator, Group, GroupId, GroupOptions
@@ -24,6 +24,7 @@ __all__ = [
     "GroupId",
     "GroupOptions",
     "QuantizationSFLayout",
+    "Receipt",
     "ThreadedTransport",
     "Transfer",
     "Transport",
