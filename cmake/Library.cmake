@@ -16,8 +16,8 @@ endif()
 
 # The library must stay under 1 MB, so what no fast call runs through is not unrolled and cloned.
 if(NOT HETRA_SANITIZE)
-  file(GLOB_RECURSE modest src/future/*.c src/graph/*.c src/comm/device/*.c src/base/trace*.c
-    src/comm/p2p/*.c src/base/plots.c src/base/lifeline.c)
+  file(GLOB_RECURSE modest src/future/*.c src/graph/*.c src/comm/device/*.c src/base/trace/*.c
+    src/comm/p2p/*.c src/base/os/suballocator.c src/base/os/liveness.c)
   foreach(name bridge forming frame group guest health host launcher link pipes store summit)
     list(APPEND modest src/comm/${name}.c)
   endforeach()

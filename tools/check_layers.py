@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 
 # Each may use those before it.
-CORE = ["base", "runtime", "memory", "tensor", "ops", "future", "comm", "graph", "init"]
+CORE = [
+    "base/os", "base/util", "base/trace", "kernel", "runtime", "memory", "tensor", "ops",
+    "authoring", "future", "comm", "graph", "init",
+]  # fmt: skip
 
 # The registry calls up to these on first use; see src/init.c.
 UPCALLS = {"hetra_builtin_backend"}
@@ -24,14 +27,18 @@ def symbols(path: Path, *options: str) -> set[str]:
 
 
 def layer_of(source: Path) -> str:
-    return "cpu" if source.parts[0] == "backends" else source.parts[1].split(".")[0]
+    if source.parts[0] == "backends":
+        return "cpu"
+    return "/".join(source.parts[1:-1] if source.parts[1] == "base" else source.parts[1:2]).split(
+        "."
+    )[0]
 
 
 def may_use(user: str, owner: str, symbol: str, public: set[str]) -> bool:
     if user == owner or (owner == "init" and symbol in UPCALLS):
         return True
     if user == "cpu":
-        return owner == "base" or symbol in public
+        return owner.startswith(("base/", "kernel")) or symbol in public
     if owner == "cpu":
         return user == "init"
     return CORE.index(owner) < CORE.index(user)
@@ -51,7 +58,7 @@ def violations(objects: Path, public: set[str]) -> list[str]:
         name = path.relative_to(objects).with_suffix("")
         for symbol in sorted(symbols(path, "--undefined-only")):
             owner = owners.get(symbol)
-            if owner is None and layer != "base" and not ANYWHERE.fullmatch(symbol):
+            if owner is None and not layer.startswith("base/") and not ANYWHERE.fullmatch(symbol):
                 found.append(f"{name} calls {symbol}, but only base talks to the system")
             elif owner is not None and not may_use(layer, owner, symbol, public):
                 found.append(f"{name} uses {symbol}, but {layer} may not use {owner}")

@@ -1,7 +1,7 @@
 #include "cpu/activity.h"
 
-#include "base/clock.h"
-#include "base/fork.h"
+#include "base/os/clock.h"
+#include "base/os/fork.h"
 
 #define PERIOD (100 * HETRA_MILLISECOND)
 

@@ -5,8 +5,8 @@
 #ifndef HETRA_CPU_ACTIVITY_H
 #define HETRA_CPU_ACTIVITY_H
 
-#include "base/error.h"
-#include "base/thread.h"
+#include "base/os/error.h"
+#include "base/os/thread.h"
 #include "hetra/stream.h"
 
 // Both masks have a bit for each device. They order nothing, so they are relaxed throughout.

@@ -1,6 +1,6 @@
 #include "cpu/backend.h"
 
-#include "base/pages.h"
+#include "base/os/pages.h"
 #include "cpu/activity.h"
 #include "cpu/device.h"
 #include "cpu/event.h"

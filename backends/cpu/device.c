@@ -1,7 +1,7 @@
 #include "cpu/device.h"
 
-#include "base/config.h"
-#include "base/error.h"
+#include "base/os/config.h"
+#include "base/os/error.h"
 #include "hetra/dtype.h"
 
 // Written by the count, which the core makes once and before it asks anything else.

@@ -2,7 +2,7 @@
 #ifndef HETRA_CPU_DEVICE_H
 #define HETRA_CPU_DEVICE_H
 
-#include "base/numa.h"
+#include "base/os/numa.h"
 #include "hetra/device.h"
 
 // The back-end table's slots.

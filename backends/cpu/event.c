@@ -1,8 +1,8 @@
 #include "cpu/event.h"
 
-#include "base/fork.h"
-#include "base/heap.h"
-#include "base/wait.h"
+#include "base/os/fork.h"
+#include "base/os/heap.h"
+#include "base/os/wait.h"
 #include "cpu/stream.h"
 #include "hetra/backend.h"
 

@@ -1,13 +1,13 @@
 // Walks a kernel's views and hands their rows to the instruction set's routines.
 #include "cpu/launch.h"
 
-#include "base/float_mode.h"
-#include "base/moe_rows.h"
-#include "base/packed_kernel.h"
-#include "base/quant_rows.h"
+#include "base/util/float_mode.h"
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/random.h"
 #include "cpu/stream.h"
+#include "kernel/moe_rows.h"
+#include "kernel/packed_kernel.h"
+#include "kernel/quant_rows.h"
 
 static void rows_of(const hetra_view *view, hetra_rows *rows) {
   hetra_rows_init(rows, view, view ? hetra_dtype_size(view->dtype) : 0);

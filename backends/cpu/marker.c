@@ -1,15 +1,15 @@
 #include "cpu/marker.h"
 
-#include "base/error.h"
-#include "base/fork.h"
-#include "base/heap.h"
-#include "base/wait.h"
+#include "base/os/error.h"
+#include "base/os/fork.h"
+#include "base/os/heap.h"
+#include "base/os/wait.h"
 
 struct hetra_marker {
   hetra_references references;
   atomic_bool finished;  // publishes `time` and `failure`
   uint32_t generation;   // of the process that will finish it
-  hetra_bell bell;
+  hetra_eventcount bell;
   int64_t time;
   hetra_failure *failure;
   hetra_shared_event *shared;  // if set, its `version` answers for this marker
@@ -58,7 +58,7 @@ void hetra_marker_finish(hetra_marker *marker, hetra_status outcome) {
   marker->time = hetra_now();
   marker->failure = outcome == HETRA_OK ? NULL : hetra_failure_capture(outcome);
   atomic_store(&marker->finished, true);
-  hetra_bell_ring(&marker->bell);
+  hetra_eventcount_notify(&marker->bell);
 }
 
 static bool is_finished(void *context) {

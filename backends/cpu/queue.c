@@ -1,9 +1,9 @@
 #include "cpu/queue.h"
 
-#include "base/error.h"
-#include "base/fork.h"
-#include "base/heap.h"
-#include "base/wait.h"
+#include "base/os/error.h"
+#include "base/os/fork.h"
+#include "base/os/heap.h"
+#include "base/os/wait.h"
 #include "cpu/activity.h"
 #include "cpu/device.h"
 
@@ -43,11 +43,11 @@ struct hetra_queue {
   // Storing `submitted` publishes the records before it.
   alignas(HETRA_CACHE_LINE) _Atomic uint64_t submitted;
   atomic_bool closed;
-  hetra_bell work;
+  hetra_eventcount work;
 
   // The worker's side. Storing `completed` publishes what those tasks wrote.
   alignas(HETRA_CACHE_LINE) _Atomic uint64_t completed;
-  hetra_bell progress;
+  hetra_eventcount progress;
   _Atomic(hetra_failure *) failure;  // others take the lock to read through it
   chunk *head;
 };
@@ -161,7 +161,7 @@ void hetra_queue_destroy(hetra_queue *queue) {
   hetra_lock_release(&list_lock);
   if (!last) return;
   atomic_store(&queue->closed, true);
-  hetra_bell_ring(&queue->work);
+  hetra_eventcount_notify(&queue->work);
   // An idle worker is about to exit, and joining it leaves nothing behind for leak checkers.
   if (queue->has_worker) (is_idle(queue) ? hetra_thread_join : hetra_thread_detach)(queue->worker);
   release(queue);
@@ -223,7 +223,7 @@ static hetra_status serve(void *argument) {
       offset += task->size;
       if (!run(queue, task)) return HETRA_OK;
       atomic_store(&queue->completed, ++state.done);
-      hetra_bell_ring(&queue->progress);
+      hetra_eventcount_notify(&queue->progress);
     }
   }
   hetra_worker_end();
@@ -285,7 +285,7 @@ static hetra_status submit(hetra_queue *queue, hetra_task task, bool only_waits,
   hetra_status status = append(queue, task, only_waits, argument, size);
   hetra_lock_release(&queue->lock);
   if (status == HETRA_OK) {
-    hetra_bell_ring(&queue->work);
+    hetra_eventcount_notify(&queue->work);
   } else if (task.finish) {
     task.finish(argument, status);
   }

@@ -2,12 +2,12 @@
 // the ledger is sequentially consistent, as bells require.
 #include "cpu/shared_event.h"
 
-#include "base/error.h"
-#include "base/file.h"
-#include "base/fork.h"
-#include "base/heap.h"
-#include "base/process.h"
-#include "base/wait.h"
+#include "base/os/error.h"
+#include "base/os/file.h"
+#include "base/os/fork.h"
+#include "base/os/heap.h"
+#include "base/os/process.h"
+#include "base/os/wait.h"
 
 // Version v lives in entry v % ENTRIES until v + ENTRIES begins, and likewise for reasons.
 #define ENTRIES 1024
@@ -25,7 +25,7 @@ typedef struct ledger {
   uint64_t identity;
   _Atomic uint64_t newest;
   _Atomic uint32_t seats_taken;
-  hetra_bell bell;
+  hetra_eventcount bell;
   // These answer for the versions whose entries have been reused.
   _Atomic uint64_t first_failed, last_failed;
   _Atomic uint32_t last_status;
@@ -189,7 +189,7 @@ bool hetra_shared_event_is_finished(hetra_shared_event *event, uint64_t version)
   uint32_t status = RECORDER_DIED | (uint32_t)process_in(seat);
   note_failure(event->ledger, version, status);
   atomic_compare_exchange_strong(entry, &state, state_of(version, status));
-  hetra_bell_ring(&event->ledger->bell);
+  hetra_eventcount_notify(&event->ledger->bell);
   return true;
 }
 
@@ -251,7 +251,7 @@ void hetra_shared_event_finish(hetra_shared_event *event, uint64_t version, hetr
   }
   atomic_store(&book->entries[version % ENTRIES].time, hetra_now());
   atomic_store(entry_of(book, version), state_of(version, status));
-  hetra_bell_ring(&book->bell);
+  hetra_eventcount_notify(&book->bell);
 }
 
 // ---- Waiting

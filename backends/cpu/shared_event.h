@@ -3,7 +3,7 @@
 #ifndef HETRA_CPU_SHARED_EVENT_H
 #define HETRA_CPU_SHARED_EVENT_H
 
-#include "base/shared_memory.h"
+#include "base/os/shared_memory.h"
 
 typedef struct hetra_shared_event hetra_shared_event;
 

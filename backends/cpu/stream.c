@@ -1,8 +1,8 @@
 #include "cpu/stream.h"
 
-#include "base/error.h"
-#include "base/heap.h"
-#include "base/wait.h"
+#include "base/os/error.h"
+#include "base/os/heap.h"
+#include "base/os/wait.h"
 #include "cpu/activity.h"
 #include "cpu/device.h"
 #include "cpu/queue.h"

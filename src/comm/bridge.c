@@ -1,7 +1,7 @@
 #include "comm/bridge.h"
 
-#include "base/heap.h"
-#include "base/shared_memory.h"
+#include "base/os/heap.h"
+#include "base/os/shared_memory.h"
 #include "comm/health.h"
 
 static void send(hetra_bridge *bridge, int32_t rank, hetra_header *header, hetra_dispatch rest) {
@@ -55,7 +55,7 @@ static void receive_step(hetra_channel *channel, const hetra_header *header) {
     hetra_entry_write(&flag->call, header->step.sequence, &header->step.call);
   }
   atomic_store(&flag->step, header->step.number);
-  hetra_bell_ring(&channel->commons->bell);
+  hetra_eventcount_notify(&channel->commons->bell);
 }
 
 // ---- Messages
@@ -142,7 +142,7 @@ static void receive_notice(hetra_bridge *bridge, const hetra_frame *frame) {
   } else {
     atomic_store(&bridge->left[header->rank], true);
     atomic_store(&commons->deserted, true);
-    hetra_bell_ring(&commons->bell);
+    hetra_eventcount_notify(&commons->bell);
   }
 }
 

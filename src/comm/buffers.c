@@ -1,11 +1,11 @@
 #include "comm/buffers.h"
 
-#include "base/heap.h"
-#include "base/shared_memory.h"
+#include "base/os/heap.h"
+#include "base/os/shared_memory.h"
 
 typedef struct buffer {
-  hetra_plot plot;  // in whole grains
-  void *segment;    // which it keeps mapped
+  hetra_suballocation plot;  // in whole grains
+  void *segment;             // which it keeps mapped
   hetra_annex *annex;
   char *data;
   uint32_t generation;  // of the process that allocated it
@@ -33,10 +33,10 @@ int64_t hetra_buffer_offset(hetra_group *group, const void *address) {
 }
 
 static hetra_status place(buffer *created, hetra_group *group, int64_t bytes) {
-  hetra_plot *plot = &created->plot;
+  hetra_suballocation *plot = &created->plot;
   int64_t used;
   plot->size = hetra_round_up(hetra_min(bytes, HETRA_ANNEX_BYTES + 1), HETRA_ANNEX_GRAIN);
-  if (!hetra_plot_claim(&created->annex->plots, HETRA_ANNEX_BYTES, plot, &used)) {
+  if (!hetra_suballocate(&created->annex->plots, HETRA_ANNEX_BYTES, plot, &used)) {
     return HETRA_FAIL(HETRA_ERROR_OUT_OF_MEMORY,
                       "there is no room for a workspace buffer of %" PRId64
                       " bytes: a rank's buffers share %" PRId64 ", of which %" PRId64 " are in use",
@@ -44,7 +44,7 @@ static hetra_status place(buffer *created, hetra_group *group, int64_t bytes) {
   }
   hetra_status status =
       hetra_buffer_address(group, group->channel.rank, plot->offset, plot->size, &created->data);
-  if (status != HETRA_OK) hetra_plot_vacate(&created->annex->plots, plot);
+  if (status != HETRA_OK) hetra_suballocation_free(&created->annex->plots, plot);
   return status;
 }
 
@@ -54,7 +54,7 @@ static void give_back(void *context) {
   if (self->generation == hetra_fork_generation()) {
     hetra_shared_memory_discard(self->data, self->plot.size);
   }
-  hetra_plot_vacate(&self->annex->plots, &self->plot);
+  hetra_suballocation_free(&self->annex->plots, &self->plot);
   hetra_shared_memory_unmap(self->segment);
   hetra_heap_free(self);
 }

@@ -1,7 +1,7 @@
 #include "comm/call.h"
 
-#include "base/patience.h"
-#include "base/trace.h"
+#include "base/trace/trace.h"
+#include "base/util/backoff.h"
 #include "comm/health.h"
 #include "comm/queued.h"
 
@@ -70,7 +70,7 @@ void hetra_call_abandon(const hetra_call *call) {
     hetra_channel_fail(channel, HETRA_ERROR_ABORTED);
   }
   hetra_message_restore(&cause);
-  hetra_bell_ring(&call->group->turn);
+  hetra_eventcount_notify(&call->group->turn);
 }
 
 static hetra_status run_lane(hetra_channel *lane, const void *context) {
@@ -102,7 +102,7 @@ static hetra_status run(void *argument) {
   HETRA_TRY(run_body(channel, call));
   if (HETRA_UNLIKELY(call->has_more)) return HETRA_OK;
   atomic_store(&call->group->finished, call->sequence);
-  hetra_bell_ring(&call->group->turn);
+  hetra_eventcount_notify(&call->group->turn);
   return HETRA_OK;
 }
 

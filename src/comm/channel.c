@@ -1,6 +1,6 @@
 #include "comm/channel.h"
 
-#include "base/trace.h"
+#include "base/trace/trace.h"
 #include "comm/bridge.h"
 #include "comm/health.h"
 
@@ -16,8 +16,9 @@ int64_t hetra_channel_spin_among(const hetra_channel *channel, int32_t threads) 
   return busy <= channel->roster.cpus ? DEFAULT_SPIN : 0;
 }
 
-bool hetra_channel_await(const hetra_channel *channel, hetra_bell *bell, hetra_condition condition,
-                         void *context, int64_t since, int64_t spin, int64_t limit) {
+bool hetra_channel_await(const hetra_channel *channel, hetra_eventcount *bell,
+                         hetra_condition condition, void *context, int64_t since, int64_t spin,
+                         int64_t limit) {
   return channel->bridge
              ? hetra_link_wait(channel->bridge->link, bell, condition, context, since, spin, limit)
              : hetra_wait(bell, condition, context, spin, limit);
@@ -44,8 +45,8 @@ void hetra_channel_post(hetra_channel *channel) {
   // This publishes the slot and the description. Being sequentially consistent, the last rank's
   // store also comes after all the others', so that rank alone need wake the sleepers, once.
   atomic_store(&flag->step, channel->step);
-  hetra_bell *bell = &channel->commons->bell;
-  if (hetra_bell_has_sleepers(bell) && all_arrived(channel)) hetra_bell_wake(bell);
+  hetra_eventcount *bell = &channel->commons->bell;
+  if (hetra_eventcount_has_sleepers(bell) && all_arrived(channel)) hetra_eventcount_wake(bell);
   if (HETRA_UNLIKELY(channel->bridge)) hetra_bridge_post(channel->bridge);
 }
 

@@ -15,11 +15,11 @@
 #ifndef HETRA_COMM_CHANNEL_H
 #define HETRA_COMM_CHANNEL_H
 
-#include "base/error.h"
-#include "base/fork.h"
-#include "base/process.h"
-#include "base/thread.h"
-#include "base/wait.h"
+#include "base/os/error.h"
+#include "base/os/fork.h"
+#include "base/os/process.h"
+#include "base/os/thread.h"
+#include "base/os/wait.h"
 #include "comm/description.h"
 #include "comm/history.h"
 #include "comm/p2p/inbox.h"
@@ -55,7 +55,7 @@ typedef struct hetra_failure_record {
 // The group's state, in the segment of the host's first rank. While all goes well and nobody sleeps
 // it is only read.
 typedef struct hetra_commons {
-  alignas(HETRA_CACHE_LINE) hetra_bell bell;
+  alignas(HETRA_CACHE_LINE) hetra_eventcount bell;
   _Atomic uint32_t reporters[HETRA_FAILURE_RECORDS];  // 1 + the rank whose segment holds each
   atomic_bool deserted;                               // some rank has left
   // By parity, 1 + a step that a remote rank saw through before it failed or left.
@@ -158,8 +158,9 @@ static inline int64_t hetra_channel_spin(const hetra_channel *channel) {
 }
 
 // hetra_wait for something that a rank on any host may bring about. hetra_link_wait has `since`.
-bool hetra_channel_await(const hetra_channel *channel, hetra_bell *bell, hetra_condition condition,
-                         void *context, int64_t since, int64_t spin, int64_t limit);
+bool hetra_channel_await(const hetra_channel *channel, hetra_eventcount *bell,
+                         hetra_condition condition, void *context, int64_t since, int64_t spin,
+                         int64_t limit);
 
 // Begins a call, which must then take at least one step. `call` must last until it ends.
 static inline void hetra_channel_begin(hetra_channel *channel, uint64_t sequence,

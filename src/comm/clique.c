@@ -1,8 +1,8 @@
 // Ranks wait for each other, so each runs on a stream of its own, tied to the caller's by events.
 #include "hetra/clique.h"
 
-#include "base/heap.h"
-#include "base/sized.h"
+#include "base/os/heap.h"
+#include "base/util/sized.h"
 #include "comm/collectives.h"
 #include "comm/fused.h"
 
@@ -33,7 +33,7 @@ typedef struct founding {
   hetra_group_options group_options;
   hetra_workspace_options workspace_options;
   _Atomic verdict verdict;  // no rank starts to wait before all have a thread
-  hetra_bell bell;
+  hetra_eventcount bell;
   _Atomic int32_t next_rank;
   atomic_bool has_failed;
   hetra_failure *failures[HETRA_MAX_HOST_RANKS];  // by rank
@@ -103,7 +103,7 @@ static hetra_status form(founding *plan) {
     started += status == HETRA_OK;
   }
   atomic_store(&plan->verdict, status == HETRA_OK ? GO : CANCELLED);
-  hetra_bell_ring(&plan->bell);
+  hetra_eventcount_notify(&plan->bell);
   found(plan);
   while (started > 0) hetra_thread_join(threads[--started]);
   return status == HETRA_OK ? raise_cause(plan) : status;

@@ -1,7 +1,7 @@
 #include "comm/description.h"
 
-#include "base/error.h"
-#include "base/process.h"
+#include "base/os/error.h"
+#include "base/os/process.h"
 #include "hetra/fusion.h"
 
 static const char *name_of(hetra_collective collective) {

@@ -2,7 +2,7 @@
 #ifndef HETRA_COMM_DESCRIPTION_H
 #define HETRA_COMM_DESCRIPTION_H
 
-#include "base/checksum.h"
+#include "base/util/checksum.h"
 #include "hetra/operator.h"
 
 typedef enum hetra_collective {

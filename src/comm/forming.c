@@ -1,8 +1,8 @@
 // Opens and closes a channel: a rendezvous on each host, within a summit if there may be several.
-#include "base/file.h"
-#include "base/lifeline.h"
-#include "base/pages.h"
-#include "base/shared_memory.h"
+#include "base/os/file.h"
+#include "base/os/liveness.h"
+#include "base/os/pages.h"
+#include "base/os/shared_memory.h"
 #include "comm/bridge.h"
 #include "comm/health.h"
 #include "comm/p2p/p2p.h"
@@ -27,7 +27,7 @@ static void start_counting(hetra_segment *segment, uint32_t step) {
 static hetra_status prepare(hetra_channel *channel, hetra_credentials *credentials) {
   HETRA_TRY(hetra_shared_memory_create_with_annex("hetra-channel", memory_size(channel),
                                                   &credentials->memory));
-  HETRA_TRY(hetra_lifeline_open(&channel->own_lifeline, &credentials->lifeline));
+  HETRA_TRY(hetra_liveness_pipe_open(&channel->own_lifeline, &credentials->lifeline));
   void *memory;
   HETRA_TRY(hetra_shared_memory_map(credentials->memory, memory_size(channel), &memory));
   hetra_segment *segment = channel->segments[channel->rank] = memory;
@@ -60,7 +60,7 @@ static hetra_status attach(void *context, const hetra_roster *roster, hetra_cred
     if (roster->processes[i].token == roster->processes[own].token) {
       channel->shares_process = true;
     } else {
-      HETRA_TRY(hetra_lifeline_adopt(&all[i].lifeline, &channel->lifelines[i]));
+      HETRA_TRY(hetra_liveness_pipe_adopt(&all[i].lifeline, &channel->lifelines[i]));
     }
   }
   return HETRA_OK;
@@ -204,8 +204,8 @@ void hetra_channel_close(hetra_channel *channel) {
   if (channel->commons) hetra_channel_leave(channel);
   for (int32_t i = 0; i < channel->neighbour_count; i++) {
     if (!channel->bridge) hetra_shared_memory_unmap(channel->segments[channel->neighbours[i]]);
-    hetra_lifeline_release(channel->lifelines[i]);
+    hetra_liveness_pipe_release(channel->lifelines[i]);
   }
   if (channel->bridge) hetra_bridge_close(channel->bridge);
-  hetra_lifeline_release(channel->own_lifeline);
+  hetra_liveness_pipe_release(channel->own_lifeline);
 }

@@ -2,7 +2,7 @@
 #ifndef HETRA_COMM_FRAME_H
 #define HETRA_COMM_FRAME_H
 
-#include "base/error.h"
+#include "base/os/error.h"
 #include "comm/description.h"
 #include "comm/identity.h"
 #include "comm/p2p/packet.h"

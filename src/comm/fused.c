@@ -1,7 +1,7 @@
 // The fused all-reduce's arguments: checked, and handed to whatever serves their device.
 #include "comm/fused.h"
 
-#include "base/sized.h"
+#include "base/util/sized.h"
 #include "comm/device/calls.h"
 #include "comm/pattern.h"
 #include "comm/reduction.h"

@@ -1,9 +1,9 @@
 #include "comm/group.h"
 
-#include "base/config.h"
-#include "base/heap.h"
-#include "base/sized.h"
-#include "base/trace.h"
+#include "base/os/config.h"
+#include "base/os/heap.h"
+#include "base/trace/trace.h"
+#include "base/util/sized.h"
 #include "comm/device/fabric.h"
 #include "comm/health.h"
 #include "comm/link.h"

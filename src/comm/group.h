@@ -16,10 +16,10 @@ struct hetra_group {
   atomic_bool submitting;     // a thread is making a call; guards `made`
   uint64_t made;              // calls so far
   _Atomic uint64_t finished;  // of those; storing it hands the channel to the next
-  hetra_bell turn;
+  hetra_eventcount turn;
   struct {
     _Atomic uint64_t begun, ended, failed;
-    hetra_bell bell;
+    hetra_eventcount bell;
   } work;  // see queued.h
   hetra_teams teams;
   hetra_fabric_slot fabric;

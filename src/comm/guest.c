@@ -1,6 +1,6 @@
 // The side of a rendezvous that calls on the host.
-#include "base/file.h"
-#include "base/socket.h"
+#include "base/os/file.h"
+#include "base/os/socket.h"
 #include "comm/protocol.h"
 
 static int32_t host_name(const hetra_attendee *self) {

@@ -2,8 +2,8 @@
 
 #include <stdio.h>
 
-#include "base/patience.h"
-#include "base/socket.h"
+#include "base/os/socket.h"
+#include "base/util/backoff.h"
 #include "comm/bridge.h"
 #include "hetra/trace.h"
 
@@ -47,7 +47,7 @@ static void record(hetra_channel *channel, int which, hetra_status status, const
   own->status = (int32_t)status;
   snprintf(own->text, sizeof own->text, "%s", text);
   atomic_compare_exchange_strong(reporter, &(uint32_t){0}, (uint32_t)channel->rank + 1);
-  hetra_bell_ring(&channel->commons->bell);
+  hetra_eventcount_notify(&channel->commons->bell);
 }
 
 void hetra_channel_record_failure(hetra_channel *channel, hetra_status status, const char *text) {
@@ -71,7 +71,7 @@ void hetra_channel_leave(hetra_channel *channel) {
   if (hetra_channel_is_inherited(channel)) return;
   atomic_store(&channel->segments[channel->rank]->left, true);
   atomic_store(&channel->commons->deserted, true);
-  hetra_bell_ring(&channel->commons->bell);
+  hetra_eventcount_notify(&channel->commons->bell);
   if (channel->bridge) hetra_bridge_tell_departure(channel->bridge);
   hetra_trace_flush();  // a forked rank is likely to end with _exit
 }

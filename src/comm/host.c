@@ -1,7 +1,7 @@
 // The side of a rendezvous that listens, checks each guest and introduces them all.
-#include "base/file.h"
-#include "base/process.h"
-#include "base/socket.h"
+#include "base/os/file.h"
+#include "base/os/process.h"
+#include "base/os/socket.h"
 #include "comm/protocol.h"
 
 #define MAX_STRANGERS 64  // connections that have not said hello yet

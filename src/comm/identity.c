@@ -2,8 +2,8 @@
 
 #include <stdio.h>
 
-#include "base/config.h"
-#include "base/process.h"
+#include "base/os/config.h"
+#include "base/os/process.h"
 
 #define ID_MAGIC "hetra-id"
 #define ID_VERSION 1

@@ -1,10 +1,10 @@
 // Reads what launchers tell their ranks. A process may have the variables of several: from nested
 // launchers, a container's image, or the shell of a batch system.
-#include "base/ancestry.h"
-#include "base/config.h"
-#include "base/error.h"
-#include "base/process.h"
-#include "base/socket.h"
+#include "base/os/ancestry.h"
+#include "base/os/config.h"
+#include "base/os/error.h"
+#include "base/os/process.h"
+#include "base/os/socket.h"
 #include "comm/identity.h"
 #include "hetra/group.h"
 

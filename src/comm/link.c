@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-#include "base/heap.h"
+#include "base/os/heap.h"
 #include "comm/pipes.h"
 
 // How long the loss of a peer stays unreported, so that what it and others sent before can arrive.
@@ -188,7 +188,7 @@ void hetra_link_release(hetra_link *link) {
   hetra_saved_message saved;
   hetra_message_save(&saved);
   hetra_pipes_bid_farewell(link, &hetra_frame_closing);
-  hetra_link_wait(link, &(hetra_bell){0}, has_bidden_all, link, hetra_now(), 0, LINGER);
+  hetra_link_wait(link, &(hetra_eventcount){0}, has_bidden_all, link, hetra_now(), 0, LINGER);
   if (link->transport.close) link->transport.close(link->transport.context);
   hetra_pipes_release(link);
   hetra_message_restore(&saved);

@@ -8,8 +8,8 @@
 #ifndef HETRA_COMM_LINK_H
 #define HETRA_COMM_LINK_H
 
-#include "base/error.h"
-#include "base/wait.h"
+#include "base/os/error.h"
+#include "base/os/wait.h"
 #include "comm/frame.h"
 #include "hetra/transport.h"
 
@@ -75,8 +75,8 @@ void hetra_link_nudge(hetra_link *link);
 
 // hetra_wait, polling the link meanwhile. Returns early if it cannot. A wait that is made in
 // slices gives each the time `since` at which the first began, so that its naps go on growing.
-bool hetra_link_wait(hetra_link *link, hetra_bell *bell, hetra_condition condition, void *context,
-                     int64_t since, int64_t spin, int64_t limit);
+bool hetra_link_wait(hetra_link *link, hetra_eventcount *bell, hetra_condition condition,
+                     void *context, int64_t since, int64_t spin, int64_t limit);
 
 // Whether a frame for this route has yet to leave for a peer that is not lost.
 bool hetra_link_is_sending(hetra_link *link, uint64_t route);

@@ -30,8 +30,8 @@ static int64_t moved_at(const hetra_link *link) {
   return atomic_load_explicit(&link->moved_at, memory_order_relaxed);
 }
 
-bool hetra_link_wait(hetra_link *link, hetra_bell *bell, hetra_condition condition, void *context,
-                     int64_t since, int64_t spin, int64_t limit) {
+bool hetra_link_wait(hetra_link *link, hetra_eventcount *bell, hetra_condition condition,
+                     void *context, int64_t since, int64_t spin, int64_t limit) {
   vigil v = {link, condition, context};
   int64_t longest = hetra_max(LONGEST_NAP, link->transport.size * NAP_PER_RANK);
   for (int64_t now = hetra_awake_time(), end = now + spin + limit; now <= end;
@@ -57,7 +57,7 @@ void hetra_link_flush(hetra_link *link, uint64_t route) {
   hetra_saved_message saved;
   hetra_message_save(&saved);
   hetra_ignore(hetra_link_poll(link));
-  hetra_link_wait(link, &(hetra_bell){0}, has_drained, &(outflow){link, route}, hetra_now(), 0,
-                  HETRA_WAIT_SLICE);
+  hetra_link_wait(link, &(hetra_eventcount){0}, has_drained, &(outflow){link, route}, hetra_now(),
+                  0, HETRA_WAIT_SLICE);
   hetra_message_restore(&saved);
 }

@@ -1,6 +1,6 @@
 #include "comm/pattern.h"
 
-#include "base/sized.h"
+#include "base/util/sized.h"
 
 #define NO HETRA_USE_IGNORED
 #define MAY HETRA_USE_OPTIONAL

@@ -1,6 +1,6 @@
 #include "comm/pipes.h"
 
-#include "base/heap.h"
+#include "base/os/heap.h"
 
 // ---- Parcels and pipes
 

@@ -3,7 +3,7 @@
 #ifndef HETRA_COMM_PIPES_H
 #define HETRA_COMM_PIPES_H
 
-#include "base/thread.h"
+#include "base/os/thread.h"
 #include "comm/link.h"
 
 enum { HETRA_TAG_FRAMES, HETRA_TAG_DATA };

@@ -2,8 +2,8 @@
 
 #include <stdio.h>
 
-#include "base/file.h"
-#include "base/socket.h"
+#include "base/os/file.h"
+#include "base/os/socket.h"
 
 int64_t hetra_grace = HETRA_SECOND;
 

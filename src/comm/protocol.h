@@ -2,9 +2,9 @@
 #ifndef HETRA_COMM_PROTOCOL_H
 #define HETRA_COMM_PROTOCOL_H
 
-#include "base/error.h"
-#include "base/machine.h"
-#include "base/wait.h"
+#include "base/os/error.h"
+#include "base/os/machine.h"
+#include "base/os/wait.h"
 #include "comm/rendezvous.h"
 #include "comm/stamp.h"
 

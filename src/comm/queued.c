@@ -14,7 +14,7 @@ void hetra_group_end_work(hetra_group *group, hetra_status outcome) {
   hetra_drain_end_work(outcome);
   if (outcome != HETRA_OK) atomic_fetch_add(&group->work.failed, 1);
   atomic_fetch_add(&group->work.ended, 1);
-  hetra_bell_ring(&group->work.bell);
+  hetra_eventcount_notify(&group->work.bell);
   hetra_group_release(group);
 }
 
@@ -33,7 +33,7 @@ static int64_t next_deadline(const hetra_channel *channel) {
 // Where no progress thread may move the transport, pending sends need this thread to.
 static bool await_idle(hetra_group *group) {
   const hetra_channel *channel = &group->channel;
-  hetra_bell *bell = &group->work.bell;
+  hetra_eventcount *bell = &group->work.bell;
   if (channel->bridge && hetra_link_needs_callers(channel->bridge->link) &&
       hetra_link_poll(channel->bridge->link) == HETRA_OK) {
     return hetra_channel_await(channel, bell, is_idle, group, hetra_now(), 0, HETRA_WAIT_SLICE);

@@ -2,9 +2,9 @@
 #ifndef HETRA_COMM_REDUCTION_H
 #define HETRA_COMM_REDUCTION_H
 
-#include "base/moe_rows.h"
-#include "base/quant_rows.h"
 #include "comm/fused.h"
+#include "kernel/moe_rows.h"
+#include "kernel/quant_rows.h"
 
 // A sharded call is one-shot only up to this size: its terms and residuals then fit in a slot, and
 // its mixed terms and one more row in the scratch memory.

@@ -1,6 +1,6 @@
 #include "comm/rendezvous.h"
 
-#include "base/process.h"
+#include "base/os/process.h"
 #include "comm/protocol.h"
 
 hetra_status hetra_rendezvous(const hetra_meeting *meeting) {

@@ -3,8 +3,8 @@
 // otherwise the slot is one cell. A rank's own part never passes through a slot.
 #include "comm/routing.h"
 
-#include "base/heap.h"
-#include "base/rows.h"
+#include "base/os/heap.h"
+#include "kernel/rows.h"
 #include "runtime/device.h"
 
 // Uneven parts of up to this many ranks travel with the call. Those of more are on the heap.

@@ -11,8 +11,8 @@
 
 #include <stdio.h>
 
-#include "base/process.h"
-#include "base/sized.h"
+#include "base/os/process.h"
+#include "base/util/sized.h"
 #include "comm/group.h"
 #include "comm/protocol.h"
 

@@ -1,6 +1,6 @@
 #include "comm/summit.h"
 
-#include "base/process.h"
+#include "base/os/process.h"
 #include "comm/protocol.h"
 
 // One frame from each other rank.
@@ -86,7 +86,7 @@ static hetra_status go_round(hetra_summit *summit, hetra_header own) {
   r.heard[summit->seat->rank] = true;
   tell_all(summit, &own, NULL);
   for (int64_t since = hetra_now(), deadline = hetra_awake_time() + summit->timeout;;) {
-    hetra_link_wait(summit->link, &(hetra_bell){0}, is_over, &r, since, 0,
+    hetra_link_wait(summit->link, &(hetra_eventcount){0}, is_over, &r, since, 0,
                     hetra_next_slice(deadline));
     if (r.status || is_complete(&r)) return r.status;
     bool is_last = own.kind == HETRA_FRAME_READY;

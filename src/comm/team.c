@@ -1,6 +1,6 @@
 #include "comm/team.h"
 
-#include "base/heap.h"
+#include "base/os/heap.h"
 #include "comm/health.h"
 #include "hetra/team.h"
 
@@ -30,7 +30,7 @@ typedef struct member {
 } member;
 
 struct hetra_team {
-  hetra_bell to_leader, to_followers;
+  hetra_eventcount to_leader, to_followers;
   int32_t size;  // of those enlisted, with the leader
   int64_t idle_spin;
   // The work in hand.
@@ -65,7 +65,7 @@ static void serve(member *self, int64_t spin) {
     hetra_status status = team->function(team->lanes[self - team->members], team->context);
     if (status != HETRA_OK) self->failure = hetra_failure_capture(status);
     atomic_store(&self->state, ENLISTED);
-    hetra_bell_ring(&team->to_leader);
+    hetra_eventcount_notify(&team->to_leader);
   }
 }
 
@@ -138,7 +138,7 @@ hetra_status hetra_team_share(hetra_teams *teams, hetra_team *team, hetra_channe
     hetra_channel_begin(teams->lanes[i], channel->sequence, channel->call);
     atomic_store(&team->members[i].state, WORKING);
   }
-  hetra_bell_ring(&team->to_followers);
+  hetra_eventcount_notify(&team->to_followers);
   hetra_status status = function(channel, context);
   for (int32_t i = 1; i < lanes; i++) status = await_lane(&team->members[i], channel, status);
   channel->lanes = 1;
@@ -180,12 +180,13 @@ static hetra_status take_seat(hetra_teams *teams, hetra_channel *channel, hetra_
 
 static void leave_seat(member *self) {
   atomic_store(&self->state, ABSENT);
-  hetra_bell_ring(&self->team->to_followers);
+  hetra_eventcount_notify(&self->team->to_followers);
 }
 
 // Waits for `condition` of the member, as a rank does for a peer. A failure is the group's.
 static hetra_status await_member(hetra_channel *channel, hetra_volunteer who, int32_t awaited,
-                                 hetra_bell *bell, hetra_condition condition, member *subject) {
+                                 hetra_eventcount *bell, hetra_condition condition,
+                                 member *subject) {
   int64_t timeout = hetra_channel_timeout(channel), slice = hetra_min(timeout, HETRA_WAIT_SLICE);
   int64_t spin = hetra_min(hetra_channel_spin_among(channel, who.team_size), slice);
   if (hetra_wait(bell, condition, subject, spin, slice - spin)) return HETRA_OK;
@@ -268,7 +269,7 @@ static void dismiss_followers(hetra_team *team, hetra_failure *failure) {
     team->members[i].failure = hetra_failure_retain(failure);
     atomic_store(&team->members[i].state, DISMISSED);
   }
-  hetra_bell_ring(&team->to_followers);
+  hetra_eventcount_notify(&team->to_followers);
 }
 
 hetra_status hetra_team_dismiss(hetra_team *team, hetra_status outcome) {
@@ -286,7 +287,7 @@ hetra_status hetra_team_follow(hetra_teams *teams, hetra_channel *channel,
   HETRA_TRY(take_seat(teams, channel, follower, &self));
   hetra_team *team = self->team;
   atomic_store(&self->state, READY);
-  hetra_bell_ring(&team->to_leader);
+  hetra_eventcount_notify(&team->to_leader);
   hetra_status status = await_member(channel, follower, 0, &team->to_followers, is_enlisted, self);
   // Once enlisted it must stay, whatever it has seen meanwhile.
   if (status == HETRA_OK || !change(self, READY, SEATED)) {

@@ -1,5 +1,5 @@
 // The public face of teams. A team's streams are copies of the inline one that know their place.
-#include "base/heap.h"
+#include "base/os/heap.h"
 #include "comm/group.h"
 #include "hetra/team.h"
 #include "runtime/stream.h"

@@ -2,10 +2,10 @@
 
 #include <stdio.h>
 
-#include "base/config.h"
-#include "base/error.h"
-#include "base/library.h"
-#include "base/sized.h"
+#include "base/os/config.h"
+#include "base/os/error.h"
+#include "base/os/library.h"
+#include "base/util/sized.h"
 #include "runtime/drain.h"
 #include "runtime/module.h"
 

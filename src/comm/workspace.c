@@ -1,8 +1,8 @@
 #include "comm/workspace.h"
 
-#include "base/heap.h"
-#include "base/shared_memory.h"
-#include "base/sized.h"
+#include "base/os/heap.h"
+#include "base/os/shared_memory.h"
+#include "base/util/sized.h"
 #include "comm/buffers.h"
 #include "comm/device/calls.h"
 #include "comm/device/window.h"

@@ -1,9 +1,9 @@
 #include "future/future.h"
 
-#include "base/fork.h"
-#include "base/heap.h"
-#include "base/trace.h"
-#include "base/wait.h"
+#include "base/os/fork.h"
+#include "base/os/heap.h"
+#include "base/os/wait.h"
+#include "base/trace/trace.h"
 #include "hetra/event.h"
 #include "runtime/stream.h"
 
@@ -21,7 +21,7 @@ struct hetra_future {
   hetra_device_type event_type;
 
   atomic_bool done;  // publishes `failure`
-  hetra_bell bell;
+  hetra_eventcount bell;
   hetra_failure *failure;
   hetra_lock lock;  // orders adding a continuation against finishing
   continuation *first, **last;
@@ -108,7 +108,7 @@ void hetra_promise_finish(hetra_future *future, hetra_failure *failure) {
   hetra_lock_acquire(&future->lock);
   atomic_store(&future->done, true);
   hetra_lock_release(&future->lock);
-  hetra_bell_ring(&future->bell);
+  hetra_eventcount_notify(&future->bell);
   for (continuation *each = future->first, *next; each; each = next) {
     next = each->next;
     each->callback(each->context, hetra_failure_raise(failure), future->value);

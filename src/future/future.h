@@ -2,8 +2,8 @@
 #ifndef HETRA_FUTURE_FUTURE_H
 #define HETRA_FUTURE_FUTURE_H
 
-#include "base/error.h"
-#include "base/wait.h"
+#include "base/os/error.h"
+#include "base/os/wait.h"
 #include "hetra/future.h"
 
 // An unfinished future with no value, recycled if there is one.

@@ -1,7 +1,7 @@
 // Futures by id, in a sorted array. Futures are released outside the lock, since that can run a
 // tensor's deleter.
-#include "base/fork.h"
-#include "base/heap.h"
+#include "base/os/fork.h"
+#include "base/os/heap.h"
 #include "hetra/future.h"
 
 typedef struct entry {

@@ -1,7 +1,7 @@
 #include <stdio.h>
 
-#include "base/heap.h"
-#include "base/sized.h"
+#include "base/os/heap.h"
+#include "base/util/sized.h"
 #include "graph/dag.h"
 #include "memory/storage.h"
 #include "tensor/view.h"

@@ -1,8 +1,8 @@
 #include "graph/graph.h"
 
-#include "base/fork.h"
-#include "base/heap.h"
-#include "base/sized.h"
+#include "base/os/fork.h"
+#include "base/os/heap.h"
+#include "base/util/sized.h"
 #include "comm/call.h"
 #include "future/future.h"
 #include "hetra/guard.h"

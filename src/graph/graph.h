@@ -5,7 +5,7 @@
 #ifndef HETRA_GRAPH_GRAPH_H
 #define HETRA_GRAPH_GRAPH_H
 
-#include "base/error.h"
+#include "base/os/error.h"
 #include "graph/dag.h"
 #include "hetra/event.h"
 #include "hetra/workspace.h"

@@ -1,7 +1,7 @@
 // Pairs each send with its receive, and each collective with its fellows on the other ranks.
 #include <stdlib.h>
 
-#include "base/heap.h"
+#include "base/os/heap.h"
 #include "graph/world.h"
 
 static hetra_status differ(const hetra_vertex *a, const hetra_vertex *b) {

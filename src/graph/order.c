@@ -4,8 +4,8 @@
 // over. If what results has no cycle, then ranks that keep to any one topological order of it
 // cannot deadlock, even with unbuffered sends. The order taken is by depth, the longest chain of
 // nodes before each, which puts every transfer as early as its inputs allow.
-#include "base/error.h"
-#include "base/heap.h"
+#include "base/os/error.h"
+#include "base/os/heap.h"
 #include "graph/world.h"
 
 typedef struct mark {

@@ -1,6 +1,6 @@
 // Lays the intermediates out in one arena. Two share a buffer if the lanes and events, as they
 // stand, finish every use of one before the other is written; no event is added to make it so.
-#include "base/heap.h"
+#include "base/os/heap.h"
 #include "graph/dag.h"
 
 // How many spare buffers a value chooses among, which keeps packing linear.

@@ -1,5 +1,5 @@
 // Submitting a run, and its tasks.
-#include "base/fork.h"
+#include "base/os/fork.h"
 #include "comm/group.h"
 #include "comm/health.h"
 #include "comm/queued.h"

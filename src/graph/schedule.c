@@ -5,7 +5,7 @@
 // the overlap, and keeps the two lanes from waiting for each other.
 #include <stdlib.h>
 
-#include "base/heap.h"
+#include "base/os/heap.h"
 #include "graph/dag.h"
 
 // Transfers are numbered in their order, and a transfer's `after` and `before` are its own number.

@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-#include "base/heap.h"
+#include "base/os/heap.h"
 #include "comm/call.h"
 #include "hetra/collectives.h"
 #include "hetra/fusion.h"

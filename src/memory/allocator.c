@@ -3,9 +3,9 @@
 // so that each is compiled with its own rules and fixed addresses for its statistics.
 #include "memory/allocator.h"
 
-#include "base/heap.h"
-#include "base/pages.h"
-#include "base/trace.h"
+#include "base/os/heap.h"
+#include "base/os/pages.h"
+#include "base/trace/trace.h"
 #include "memory/pinned.h"
 
 static void *address_of(const hetra_block *block) {

@@ -5,7 +5,7 @@
 #ifndef HETRA_MEMORY_ALLOCATOR_H
 #define HETRA_MEMORY_ALLOCATOR_H
 
-#include "base/throttle.h"
+#include "base/util/throttle.h"
 #include "hetra/memory.h"
 #include "memory/pool.h"
 #include "memory/tally.h"

@@ -1,8 +1,8 @@
 // Finding allocators, each made on first use and never torn down, and their settings.
-#include "base/error.h"
-#include "base/fork.h"
-#include "base/heap.h"
-#include "base/pages.h"
+#include "base/os/error.h"
+#include "base/os/fork.h"
+#include "base/os/heap.h"
+#include "base/os/pages.h"
 #include "memory/allocator.h"
 
 static _Atomic(hetra_allocator *) allocators[HETRA_MAX_DEVICE_TYPES][HETRA_PINNED_INDEX + 1];

@@ -1,7 +1,7 @@
 #include "memory/fence.h"
 
-#include "base/error.h"
-#include "base/heap.h"
+#include "base/os/error.h"
+#include "base/os/heap.h"
 
 static bool is_spent(const hetra_fence *fence) {
   return fence->capture ? hetra_fence_is_passed(fence) : hetra_stream_is_spent(fence->stream);

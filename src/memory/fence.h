@@ -2,7 +2,7 @@
 #ifndef HETRA_MEMORY_FENCE_H
 #define HETRA_MEMORY_FENCE_H
 
-#include "base/fork.h"
+#include "base/os/fork.h"
 #include "runtime/stream.h"
 
 // Only the program can end a capture or destroy a graph, so nothing waits for either.

@@ -3,8 +3,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "base/error.h"
-#include "base/heap.h"
+#include "base/os/error.h"
+#include "base/os/heap.h"
 #include "hetra/memory.h"
 
 hetra_amount hetra_bytes(int64_t bytes) {

@@ -1,9 +1,9 @@
 // Segments: growing the cache, making room when that is refused, and giving memory back.
-#include "base/error.h"
-#include "base/heap.h"
-#include "base/pages.h"
-#include "base/patience.h"
-#include "base/trace.h"
+#include "base/os/error.h"
+#include "base/os/heap.h"
+#include "base/os/pages.h"
+#include "base/trace/trace.h"
+#include "base/util/backoff.h"
 #include "memory/allocator.h"
 #include "memory/report.h"
 
@@ -39,10 +39,10 @@ static bool frees_are_pending(hetra_allocator *allocator, uint64_t last) {
   return pending;
 }
 
-static bool await_stream(hetra_stream *stream, hetra_patience *left) {
+static bool await_stream(hetra_stream *stream, hetra_backoff *left) {
   hetra_fence fence = {.stream = stream};
   bool passed = !hetra_fence_place(&fence);
-  while (!passed && fence.number != HETRA_NOT_AWAITED && hetra_patience_pause(left)) {
+  while (!passed && fence.number != HETRA_NOT_AWAITED && hetra_backoff_pause(left)) {
     passed = hetra_fence_is_passed(&fence);
   }
   if (fence.event) stream->table->event_destroy(fence.event);
@@ -223,7 +223,7 @@ static void remove_segment(hetra_allocator *allocator, hetra_memory_segment *seg
 
 // Puts the segment back in its pool if the stream's queued work, which may use it, does not end.
 static bool give_back(hetra_allocator *allocator, hetra_memory_segment *segment,
-                      hetra_patience *left) {
+                      hetra_backoff *left) {
   hetra_block *whole = segment->first;
   bool unused = !hetra_lane_is_ordered(whole->lane) || await_stream(whole->lane->stream, left);
   if (unused) driver_free(allocator, segment->buffer, segment->size);
@@ -240,7 +240,7 @@ static bool give_back(hetra_allocator *allocator, hetra_memory_segment *segment,
 }
 
 // False if some had to stay.
-static bool release_free_segments(hetra_allocator *allocator, hetra_patience *left) {
+static bool release_free_segments(hetra_allocator *allocator, hetra_backoff *left) {
   hetra_memory_segment *leaving = NULL;
   hetra_fence *passed = hetra_allocator_lock(allocator);
   for (hetra_memory_segment *segment = allocator->newest; segment; segment = segment->older) {
@@ -265,10 +265,10 @@ static bool release_free_segments(hetra_allocator *allocator, hetra_patience *le
 
 hetra_status hetra_memory_empty_cache(hetra_allocator *allocator) {
   HETRA_REQUIRE(allocator);
-  hetra_patience left = hetra_patience_for_streams();
+  hetra_backoff left = hetra_backoff_for_streams();
   uint64_t last = begin_wait(allocator);
   bool waited = true;
-  while (waited && frees_are_pending(allocator, last)) waited = hetra_patience_pause(&left);
+  while (waited && frees_are_pending(allocator, last)) waited = hetra_backoff_pause(&left);
   waited &= release_free_segments(allocator, &left);
   hetra_lock_acquire(&allocator->lock);
   allocator->most_live = 0;
@@ -343,7 +343,7 @@ static void trim(hetra_allocator *allocator, const hetra_request *request) {
   hetra_lock_release(&allocator->lock);
   if (grown <= LEAST_RESERVED_ALLOWED || hetra_divide_up(grown, 3) <= peak) return;
   if (hetra_stream_capture(request->stream)) return;  // which freeing would end
-  hetra_patience left = hetra_patience_for(TRIM_PATIENCE);
+  hetra_backoff left = hetra_backoff_for(TRIM_PATIENCE);
   release_free_segments(allocator, &left);
 }
 
@@ -351,13 +351,13 @@ static void trim(hetra_allocator *allocator, const hetra_request *request) {
 
 // Another thread may be halfway through giving back the very room that is needed.
 static void await_leaving_segments(hetra_allocator *allocator) {
-  hetra_patience left = hetra_patience_for(HETRA_SECOND);
+  hetra_backoff left = hetra_backoff_for(HETRA_SECOND);
   bool leaving;
   do {
     hetra_lock_acquire(&allocator->lock);
     leaving = allocator->leaving > 0;
     hetra_lock_release(&allocator->lock);
-  } while (leaving && hetra_patience_pause(&left));
+  } while (leaving && hetra_backoff_pause(&left));
 }
 
 static hetra_status make_room(hetra_allocator *allocator, const hetra_request *request,
@@ -365,14 +365,14 @@ static hetra_status make_room(hetra_allocator *allocator, const hetra_request *r
   hetra_lock_acquire(&allocator->lock);
   allocator->tallies.counts.retries++;
   hetra_lock_release(&allocator->lock);
-  hetra_patience left = hetra_patience_for_streams();
+  hetra_backoff left = hetra_backoff_for_streams();
   uint64_t last = begin_wait(allocator);
   bool pending;
   do {
     pending = frees_are_pending(allocator, last);
     HETRA_TRY(search(allocator, request, block));
     if (*block) return HETRA_OK;
-  } while (pending && hetra_patience_pause(&left));
+  } while (pending && hetra_backoff_pause(&left));
   release_free_segments(allocator, &left);
   await_leaving_segments(allocator);
   HETRA_TRY(search(allocator, request, block));

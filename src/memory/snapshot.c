@@ -1,6 +1,6 @@
 // History, and snapshots in the form of PyTorch's.
-#include "base/clock.h"
-#include "base/heap.h"
+#include "base/os/clock.h"
+#include "base/os/heap.h"
 #include "memory/allocator.h"
 #include "memory/report.h"
 

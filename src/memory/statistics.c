@@ -1,8 +1,8 @@
 // Statistics by PyTorch's names, their resets, and peak scopes.
-#include "base/error.h"
-#include "base/heap.h"
-#include "base/sized.h"
-#include "base/trace.h"
+#include "base/os/error.h"
+#include "base/os/heap.h"
+#include "base/trace/trace.h"
+#include "base/util/sized.h"
 #include "memory/allocator.h"
 
 typedef struct field {

@@ -1,7 +1,7 @@
 #include "memory/storage.h"
 
-#include "base/error.h"
-#include "base/heap.h"
+#include "base/os/error.h"
+#include "base/os/heap.h"
 #include "memory/allocator.h"
 
 static hetra_status create(hetra_allocator *allocator, hetra_device device, int64_t size,

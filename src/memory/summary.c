@@ -1,5 +1,5 @@
 // The statistics as a table for people.
-#include "base/error.h"
+#include "base/os/error.h"
 #include "memory/allocator.h"
 #include "memory/report.h"
 

@@ -1,4 +1,4 @@
-#include "base/float_mode.h"
+#include "base/util/float_mode.h"
 #include "hetra/copy.h"
 #include "ops/launch.h"
 #include "ops/scalar.h"

@@ -1,8 +1,8 @@
 #include "ops/generator.h"
 
-#include "base/fork.h"
-#include "base/heap.h"
-#include "base/process.h"
+#include "base/os/fork.h"
+#include "base/os/heap.h"
+#include "base/os/process.h"
 #include "runtime/registry.h"
 
 typedef struct position {

@@ -4,7 +4,7 @@
 
 #include "tensor/operands.h"
 
-#include "base/trace.h"
+#include "base/trace/trace.h"
 
 static inline bool hetra_has_kernel(const hetra_stream *stream, hetra_kernel_kind kind) {
   return stream->table->kernel_launch && (stream->table->kernels >> kind & 1);

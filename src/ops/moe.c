@@ -1,6 +1,6 @@
 #include "ops/moe.h"
 
-#include "base/sized.h"
+#include "base/util/sized.h"
 #include "ops/launch.h"
 
 #define RESULT "the experts' sum"

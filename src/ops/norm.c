@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "base/sized.h"
+#include "base/util/sized.h"
 #include "ops/launch.h"
 
 hetra_status hetra_check_arithmetic(const hetra_view *input) {

@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-#include "base/quant_rows.h"
-#include "base/sized.h"
+#include "base/util/sized.h"
+#include "kernel/quant_rows.h"
 #include "ops/launch.h"
 #include "ops/norm.h"
 

@@ -2,7 +2,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "base/float_mode.h"
+#include "base/util/float_mode.h"
 #include "ops/generator.h"
 #include "ops/launch.h"
 #include "ops/norm.h"

@@ -1,8 +1,8 @@
 #include "ops/staging.h"
 
-#include "base/packed_kernel.h"
 #include "hetra/copy.h"
 #include "hetra/tensor.h"
+#include "kernel/packed_kernel.h"
 #include "memory/pinned.h"
 #include "ops/mirror.h"
 

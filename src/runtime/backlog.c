@@ -1,6 +1,6 @@
 #include "runtime/backlog.h"
 
-#include "base/error.h"
+#include "base/os/error.h"
 #include "runtime/drain.h"
 #include "runtime/stream.h"
 

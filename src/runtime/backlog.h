@@ -3,7 +3,7 @@
 #ifndef HETRA_RUNTIME_BACKLOG_H
 #define HETRA_RUNTIME_BACKLOG_H
 
-#include "base/throttle.h"
+#include "base/util/throttle.h"
 #include "hetra/stream.h"
 
 #define HETRA_BACKLOG_BUFFERS 64

@@ -1,5 +1,5 @@
 // The thread's current device and streams, and the guards that change them for a scope.
-#include "base/heap.h"
+#include "base/os/heap.h"
 #include "hetra/guard.h"
 #include "runtime/stream.h"
 

@@ -1,6 +1,6 @@
 #include "runtime/device.h"
 
-#include "base/sized.h"
+#include "base/util/sized.h"
 
 hetra_status hetra_device_get_properties(hetra_device device, hetra_device_properties *properties) {
   HETRA_TRY(hetra_device_check(device));

@@ -1,12 +1,12 @@
 // A driver's wait has no timeout, so a thread waits for the devices and the caller can walk away.
 #include "runtime/drain.h"
 
-#include "base/config.h"
-#include "base/error.h"
-#include "base/fork.h"
-#include "base/heap.h"
-#include "base/patience.h"
-#include "base/process.h"
+#include "base/os/config.h"
+#include "base/os/error.h"
+#include "base/os/fork.h"
+#include "base/os/heap.h"
+#include "base/os/process.h"
+#include "base/util/backoff.h"
 #include "runtime/registry.h"
 
 atomic_bool hetra_has_drained;
@@ -106,8 +106,8 @@ static hetra_status await_thread(drain *job, int64_t timeout) {
     release(job);
     return status;
   }
-  hetra_patience left = hetra_patience_for(timeout);
-  while (!atomic_load(&job->done) && hetra_patience_pause(&left)) continue;
+  hetra_backoff left = hetra_backoff_for(timeout);
+  while (!atomic_load(&job->done) && hetra_backoff_pause(&left)) continue;
   if (atomic_load(&job->done)) {
     hetra_thread_join(thread);
     hetra_failure *failure = atomic_exchange(&first_failure, NULL);

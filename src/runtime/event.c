@@ -1,6 +1,6 @@
 #include "runtime/event.h"
 
-#include "base/heap.h"
+#include "base/os/heap.h"
 #include "runtime/trace.h"
 
 #define KNOWN_FLAGS                                                       \

@@ -2,7 +2,7 @@
 #ifndef HETRA_RUNTIME_EVENT_H
 #define HETRA_RUNTIME_EVENT_H
 
-#include "base/fork.h"
+#include "base/os/fork.h"
 #include "runtime/stream.h"
 
 struct hetra_event {

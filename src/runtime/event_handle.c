@@ -1,5 +1,5 @@
 // The bytes by which an interprocess event travels.
-#include "base/process.h"
+#include "base/os/process.h"
 #include "runtime/event.h"
 
 #define MAGIC "hetra-e1"

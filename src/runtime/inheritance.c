@@ -2,7 +2,7 @@
 // of such a table is filled with refusals, which costs other calls nothing.
 #include "runtime/inheritance.h"
 
-#include "base/fork.h"
+#include "base/os/fork.h"
 #include "runtime/registry.h"
 
 static hetra_status refuse(void) {

@@ -7,12 +7,12 @@
 
 #include <stdio.h>
 
-#include "base/config.h"
-#include "base/error.h"
-#include "base/fork.h"
-#include "base/heap.h"
-#include "base/library.h"
-#include "base/sized.h"
+#include "base/os/config.h"
+#include "base/os/error.h"
+#include "base/os/fork.h"
+#include "base/os/heap.h"
+#include "base/os/library.h"
+#include "base/util/sized.h"
 #include "hetra/module.h"
 #include "runtime/registry.h"
 

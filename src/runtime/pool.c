@@ -1,7 +1,7 @@
 // Streams that are shared out in turn. Pools and their streams are made on demand and never freed,
 // so they need no lock.
-#include "base/fork.h"
-#include "base/heap.h"
+#include "base/os/fork.h"
+#include "base/os/heap.h"
 #include "runtime/stream.h"
 
 typedef struct pool {

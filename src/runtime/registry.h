@@ -2,7 +2,7 @@
 #ifndef HETRA_RUNTIME_REGISTRY_H
 #define HETRA_RUNTIME_REGISTRY_H
 
-#include "base/thread.h"
+#include "base/os/thread.h"
 #include "hetra/backend.h"
 
 // A registered back end and what the core knows of its devices.

@@ -1,7 +1,7 @@
 #include "runtime/stream.h"
 
-#include "base/error.h"
-#include "base/heap.h"
+#include "base/os/error.h"
+#include "base/os/heap.h"
 #include "runtime/drain.h"
 #include "runtime/trace.h"
 

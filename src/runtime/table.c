@@ -1,6 +1,6 @@
 #include "runtime/table.h"
 
-#include "base/sized.h"
+#include "base/util/sized.h"
 
 #define MAX_NAME_LENGTH 31
 

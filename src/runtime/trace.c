@@ -2,9 +2,9 @@
 
 #include <stdio.h>
 
-#include "base/error.h"
-#include "base/fork.h"
-#include "base/heap.h"
+#include "base/os/error.h"
+#include "base/os/fork.h"
+#include "base/os/heap.h"
 #include "hetra/trace.h"
 
 static const hetra_slice event_wait = {.category = "wait", .name = "wait for event"};

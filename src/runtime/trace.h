@@ -5,7 +5,7 @@
 #ifndef HETRA_RUNTIME_TRACE_H
 #define HETRA_RUNTIME_TRACE_H
 
-#include "base/trace.h"
+#include "base/trace/trace.h"
 #include "runtime/stream.h"
 
 // The stream_submit slot. The task is a slice called `name`, which is static; or, if that is NULL,

@@ -1,6 +1,6 @@
 #include "hetra/dlpack.h"
 
-#include "base/heap.h"
+#include "base/os/heap.h"
 #include "tensor/tensor.h"
 #include "tensor/view.h"
 

@@ -1,6 +1,6 @@
 #include "hetra/tensor.h"
 
-#include "base/heap.h"
+#include "base/os/heap.h"
 #include "memory/storage.h"
 #include "tensor/view.h"
 

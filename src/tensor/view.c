@@ -1,6 +1,6 @@
 #include "tensor/view.h"
 
-#include "base/error.h"
+#include "base/os/error.h"
 
 // Leaves room for a stride times its whole dimension, and for the distance between two ends.
 #define SPAN_LIMIT (INT64_MAX / 4)

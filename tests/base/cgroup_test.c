@@ -1,5 +1,5 @@
 // CPU quotas and memory limits, read from made-up /proc and cgroup trees.
-#include "base/cgroup.h"
+#include "base/os/cgroup.h"
 
 #include <ftw.h>
 #include <sys/stat.h>

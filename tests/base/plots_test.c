@@ -1,5 +1,5 @@
 // The sub-allocator of workspace buffers.
-#include "base/plots.h"
+#include "base/os/suballocator.h"
 
 #include "support/random.h"
 #include "support/test.h"
@@ -17,20 +17,20 @@ static int64_t first_fit(const bool *taken, int64_t size) {
 
 TEST(a_plot_gets_the_first_gap_that_is_large_enough) {
   generator random = seeded(0);
-  hetra_plots plots = {0};
-  hetra_plot all[128] = {0};
+  hetra_suballocator plots = {0};
+  hetra_suballocation all[128] = {0};
   bool taken[CAPACITY] = {0};
   for (int64_t round = 0, held = 0, used; round < 5000; round++) {
-    hetra_plot *plot = &all[random_between(&random, 0, COUNT_OF(all) - 1)];
+    hetra_suballocation *plot = &all[random_between(&random, 0, COUNT_OF(all) - 1)];
     if (plot->size) {
-      hetra_plot_vacate(&plots, plot);
+      hetra_suballocation_free(&plots, plot);
       memset(&taken[plot->offset], false, (size_t)plot->size);
       held -= plot->size;
       plot->size = 0;
       continue;
     }
     plot->size = random_between(&random, 1, 30);
-    bool fits = hetra_plot_claim(&plots, CAPACITY, plot, &used);
+    bool fits = hetra_suballocate(&plots, CAPACITY, plot, &used);
     assert_int_equal(fits ? plot->offset : -1, first_fit(taken, plot->size));
     assert_int_equal(used, held);
     if (fits) memset(&taken[plot->offset], true, (size_t)plot->size);
@@ -41,17 +41,17 @@ TEST(a_plot_gets_the_first_gap_that_is_large_enough) {
 
 TEST(no_plot_of_many_is_more_than_a_few_steps_away) {
   enum { LOG_COUNT = 13, COUNT = 1 << LOG_COUNT };
-  static hetra_plot all[COUNT];
+  static hetra_suballocation all[COUNT];
   static const int64_t sizes[] = {1, 256, 3 << 16, 1 << 20};
   FOR_EACH (size, sizes) {
-    hetra_plots plots = {0};
+    hetra_suballocator plots = {0};
     FOR_EACH (plot, all) {
       plot->size = *size;
-      assert_true(hetra_plot_claim(&plots, INT64_MAX, plot, &(int64_t){0}));
+      assert_true(hetra_suballocate(&plots, INT64_MAX, plot, &(int64_t){0}));
     }
     FOR_EACH (plot, all) {
       int steps = 0;
-      for (const hetra_plot *at = plots.root; at != plot; steps++) {
+      for (const hetra_suballocation *at = plots.root; at != plot; steps++) {
         at = plot->offset < at->offset ? at->left : at->right;
       }
       assert_that(steps < 4 * LOG_COUNT, "it takes %d steps", steps);

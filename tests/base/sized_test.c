@@ -1,5 +1,5 @@
 // No public struct has grown yet, so the reading of older ones is tried on one that has.
-#include "base/sized.h"
+#include "base/util/sized.h"
 
 #include "support/test.h"
 

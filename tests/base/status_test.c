@@ -1,4 +1,4 @@
-#include "base/error.h"
+#include "base/os/error.h"
 #include "support/system.h"
 #include "support/test.h"
 

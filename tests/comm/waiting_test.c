@@ -4,7 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/cgroup.h"
+#include "base/os/cgroup.h"
 #include "comm/group.h"
 #include "support/ranks.h"
 #include "support/streams.h"

@@ -1,7 +1,7 @@
 #include "fuzz/stage.h"
 
-#include "base/socket.h"
-#include "base/wait.h"
+#include "base/os/socket.h"
+#include "base/os/wait.h"
 #include "support/test.h"
 
 static struct stage {
@@ -46,8 +46,8 @@ int32_t __wrap_hetra_poll(const int *descriptors, int32_t count, int64_t limit) 
   }
 }
 
-bool __wrap_hetra_wait(hetra_bell *bell, hetra_condition condition, void *context, int64_t spin,
-                       int64_t limit) {
+bool __wrap_hetra_wait(hetra_eventcount *bell, hetra_condition condition, void *context,
+                       int64_t spin, int64_t limit) {
   if (!stage.move) return __real_hetra_wait(bell, condition, context, spin, limit);
   while (!condition(context)) {
     if (!peers_move_within(limit)) return false;

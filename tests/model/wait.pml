@@ -1,4 +1,4 @@
-// src/base/wait.c and the futex under it.
+// src/base/os/wait.c and the futex under it.
 //
 // The bell's count of rings is only ever compared with a rank's copy of it, so the model keeps the
 // outcome of that comparison instead of the count.

@@ -2,8 +2,8 @@
 // can, and goes tile by tile where the input's memory runs another way.
 #include "cpu/kernels/copy.h"
 
-#include "base/rows.h"
 #include "cpu/kernels/transpose.h"
+#include "kernel/rows.h"
 
 #define PIECE 256       // elements gathered or scattered around one cast
 #define SHORT_RUN 8     // elements that are not worth a call of their own

@@ -1,7 +1,7 @@
 #include "cpu/kernels/isa.h"
 
-#include "base/config.h"
-#include "base/error.h"
+#include "base/os/config.h"
+#include "base/os/error.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>

@@ -3,7 +3,7 @@
 #define HETRA_CPU_KERNELS_ISA_H
 
 #include "base/common.h"
-#include "base/row_kernel.h"
+#include "kernel/row_kernel.h"
 
 // Random routines work in whole multiples of this many elements.
 #define HETRA_DRAW_GRAIN 128

@@ -2,7 +2,7 @@
 #ifndef HETRA_CPU_KERNELS_PLACE_H
 #define HETRA_CPU_KERNELS_PLACE_H
 
-#include "base/rows.h"
+#include "kernel/rows.h"
 
 // A place in a row. Where it is not `direct`, at a row's end or in a strided one, elements go
 // through a tile padded with zeros, so that there is no second copy of the arithmetic.

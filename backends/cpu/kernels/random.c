@@ -2,7 +2,7 @@
 // strides, all within the nearest cache.
 #include "cpu/kernels/random.h"
 
-#include "base/rows.h"
+#include "kernel/rows.h"
 
 #define PIECE 2048
 

@@ -3,7 +3,7 @@
 #ifndef HETRA_CPU_KERNELS_ROW_H
 #define HETRA_CPU_KERNELS_ROW_H
 
-#include "base/float_mode.h"
+#include "base/util/float_mode.h"
 #include "cpu/kernels/mixture.h"
 #include "cpu/kernels/place.h"
 #include "cpu/kernels/quantize.h"

@@ -1,7 +1,7 @@
 // Memory sets the pace of a transpose, so the 16-byte vectors that every processor has are enough.
 #include "cpu/kernels/transpose.h"
 
-#include "base/rows.h"
+#include "kernel/rows.h"
 
 #define WIDTH 16
 

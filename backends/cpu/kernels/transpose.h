@@ -3,7 +3,7 @@
 #define HETRA_CPU_KERNELS_TRANSPOSE_H
 
 #include "base/common.h"
-#include "base/row_kernel.h"
+#include "kernel/row_kernel.h"
 
 // `from` has `rows` packed rows of `columns` elements, and `to` gets the converse. A strip's step
 // is here the distance between its rows.

@@ -1,7 +1,7 @@
 #include "comm/device/conduit.h"
 
-#include "base/heap.h"
-#include "base/sized.h"
+#include "base/os/heap.h"
+#include "base/util/sized.h"
 #include "comm/health.h"
 
 static_assert(HETRA_DEVICE_TRANSPORT_ID <= HETRA_BALLOT_BYTES, "it travels in a vote");
@@ -18,7 +18,7 @@ struct hetra_conduit {
   hetra_lock lock;         // guards the next two
   hetra_channel *channel;  // NULL once it is closed
   bool failed;
-  hetra_bell closed;
+  hetra_eventcount closed;
 };
 
 // ---- Watching
@@ -76,7 +76,7 @@ void hetra_conduit_close(hetra_conduit *conduit) {
   hetra_lock_acquire(&conduit->lock);
   conduit->failed |= hetra_channel_failure(conduit->channel) != HETRA_OK;
   conduit->channel = NULL;
-  hetra_bell_ring(&conduit->closed);
+  hetra_eventcount_notify(&conduit->closed);
   hetra_lock_release(&conduit->lock);
   hetra_messages_unmute();
 }

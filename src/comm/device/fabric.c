@@ -1,14 +1,14 @@
 // Choosing a way. Every step of it ends in a vote, so the ranks take each turn together.
 #include "comm/device/fabric.h"
 
-#include "base/heap.h"
-#include "base/packed_kernel.h"
+#include "base/os/heap.h"
 #include "comm/device/calls.h"
 #include "comm/device/conduit.h"
 #include "comm/device/window.h"
 #include "comm/health.h"
 #include "hetra/copy.h"
 #include "hetra/memory.h"
+#include "kernel/packed_kernel.h"
 
 static_assert(HETRA_MAX_DEVICE_RANKS <= HETRA_MAX_TERMS, "a device may have no kernels");
 

@@ -1,6 +1,6 @@
 #include "comm/device/window.h"
 
-#include "base/heap.h"
+#include "base/os/heap.h"
 #include "comm/health.h"
 
 #define ALIGNMENT 512
@@ -150,7 +150,7 @@ static void *dismantle(void *argument) {
     if (window->imported[rank]) table->buffer_close(window->device.index, window->buffers[rank]);
   }
   hetra_group_close(window->readers);
-  hetra_bell silent = {0};
+  hetra_eventcount silent = {0};
   for (int64_t nap = HETRA_MILLISECOND;
        is_read_by_peers(window) || atomic_load(&window->references) > 1;
        nap = hetra_min(2 * nap, HETRA_SECOND)) {
@@ -169,21 +169,21 @@ void hetra_window_close(hetra_window *window) {
   if (!window) return;
   hetra_reference_add(&window->references);  // so that the bell outlasts its ringing
   atomic_store(&window->closed, true);
-  hetra_bell_ring(&window->closing);
+  hetra_eventcount_notify(&window->closing);
   hetra_reference_drop(&window->references);  // never the last
 }
 
 // ---- Tensors
 
 typedef struct buffer {
-  hetra_plot plot;
+  hetra_suballocation plot;
   hetra_window *window;
 } buffer;
 
 static void give_back(void *context) {
   buffer *self = context;
   hetra_window *window = self->window;
-  hetra_plot_vacate(&window->plots, &self->plot);
+  hetra_suballocation_free(&window->plots, &self->plot);
   hetra_heap_free(self);
   hetra_reference_drop(&window->references);  // never the last
 }
@@ -195,7 +195,7 @@ hetra_status hetra_window_allocate(hetra_window *window, hetra_view view, int64_
   if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
   *created = (buffer){{.size = hetra_round_up(bytes, ALIGNMENT)}, window};
   int64_t used;
-  if (!hetra_plot_claim(&window->plots, window->room_bytes, &created->plot, &used)) {
+  if (!hetra_suballocate(&window->plots, window->room_bytes, &created->plot, &used)) {
     hetra_heap_free(created);
     return HETRA_OK;
   }

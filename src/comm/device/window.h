@@ -6,7 +6,7 @@
 #ifndef HETRA_COMM_DEVICE_WINDOW_H
 #define HETRA_COMM_DEVICE_WINDOW_H
 
-#include "base/plots.h"
+#include "base/os/suballocator.h"
 #include "comm/device/fabric.h"
 #include "hetra/tensor.h"
 
@@ -15,7 +15,7 @@ typedef struct hetra_window {
   hetra_device device;
   int32_t rank, size;
   int64_t half_bytes, room_bytes;
-  hetra_plots plots;  // in the room
+  hetra_suballocator plots;  // in the room
   void *buffers[HETRA_MAX_DEVICE_RANKS];
   bool imported[HETRA_MAX_DEVICE_RANKS];
 
@@ -27,7 +27,7 @@ typedef struct hetra_window {
 
   hetra_group *readers;  // a rank leaves it once it has closed its imports
   atomic_bool closed;
-  hetra_bell closing;
+  hetra_eventcount closing;
 } hetra_window;
 
 // Collective, and fails on every rank or on none.

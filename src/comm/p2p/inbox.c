@@ -42,8 +42,8 @@ static bool has_room(hetra_inbox *inbox, uint64_t end, int32_t place) {
 }
 
 static void ring(hetra_inbox *inbox) {
-  hetra_bell_ring(&inbox->waiters);
-  if (atomic_load(&inbox->is_unattended)) hetra_bell_ring(&inbox->background);
+  hetra_eventcount_notify(&inbox->waiters);
+  if (atomic_load(&inbox->is_unattended)) hetra_eventcount_notify(&inbox->background);
 }
 
 void hetra_inbox_signal(hetra_inbox *inbox) {

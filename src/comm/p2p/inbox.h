@@ -8,9 +8,9 @@
 #ifndef HETRA_COMM_P2P_INBOX_H
 #define HETRA_COMM_P2P_INBOX_H
 
-#include "base/rows.h"
-#include "base/wait.h"
+#include "base/os/wait.h"
 #include "comm/p2p/packet.h"
+#include "kernel/rows.h"
 
 #define HETRA_INBOX_SLOTS 1024
 #define HETRA_INBOX_BYTES (UINT32_C(2) << 20)
@@ -33,7 +33,7 @@ typedef struct hetra_inbox {
 
   // The owner's threads that wait for a request sleep on the first bell, and its progress thread on
   // the second. That one is rung only while requests are pending and no thread waits for any.
-  alignas(HETRA_CACHE_LINE) hetra_bell waiters, background;
+  alignas(HETRA_CACHE_LINE) hetra_eventcount waiters, background;
   atomic_bool is_unattended;
   atomic_bool is_signalled;  // there is news other than a packet here
 

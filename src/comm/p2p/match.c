@@ -1,6 +1,6 @@
 #include "comm/p2p/match.h"
 
-#include "base/heap.h"
+#include "base/os/heap.h"
 
 void hetra_match_init(hetra_match_table *table) {
   table->buckets = table->first_buckets;

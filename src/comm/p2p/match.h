@@ -3,7 +3,7 @@
 #ifndef HETRA_COMM_P2P_MATCH_H
 #define HETRA_COMM_P2P_MATCH_H
 
-#include "base/list.h"
+#include "base/util/list.h"
 
 typedef struct hetra_match_entry {
   uint64_t key;

@@ -1,7 +1,7 @@
 // The calls of hetra/messages.h: each checks its messages, and queues a task that posts them.
-#include "base/heap.h"
-#include "base/sized.h"
-#include "base/trace.h"
+#include "base/os/heap.h"
+#include "base/trace/trace.h"
+#include "base/util/sized.h"
 #include "comm/call.h"
 #include "comm/health.h"
 #include "comm/p2p/p2p.h"

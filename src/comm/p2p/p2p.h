@@ -6,12 +6,12 @@
 #ifndef HETRA_COMM_P2P_P2P_H
 #define HETRA_COMM_P2P_P2P_H
 
-#include "base/error.h"
-#include "base/rows.h"
-#include "base/wait.h"
+#include "base/os/error.h"
+#include "base/os/wait.h"
 #include "comm/description.h"
 #include "comm/p2p/match.h"
 #include "hetra/messages.h"
+#include "kernel/rows.h"
 
 struct hetra_channel;
 

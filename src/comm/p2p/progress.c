@@ -1,6 +1,6 @@
 // Which thread moves an endpoint's requests on, and when they give up.
-#include "base/heap.h"
-#include "base/trace.h"
+#include "base/os/heap.h"
+#include "base/trace/trace.h"
 #include "comm/bridge.h"
 #include "comm/health.h"
 #include "comm/p2p/endpoint.h"
@@ -42,7 +42,7 @@ static void finish_ended_soon(void) {
 static void summon_thread(hetra_endpoint *self) {
   self->is_parked = false;
   atomic_store(&self->is_summoned, true);
-  hetra_bell_ring(&self->inbox->background);
+  hetra_eventcount_notify(&self->inbox->background);
 }
 
 void hetra_request_end(hetra_endpoint *self, hetra_request *request, hetra_failure *failure) {
@@ -194,7 +194,7 @@ static void unlock(hetra_endpoint *self) {
     atomic_store(&inbox->is_unattended, is_unattended);
   }
   if (self->unwaited && self->is_parked) summon_thread(self);
-  if (is_unattended && has_news(self)) hetra_bell_ring(&inbox->background);
+  if (is_unattended && has_news(self)) hetra_eventcount_notify(&inbox->background);
   hetra_lock_release(&self->lock);
 }
 
@@ -265,7 +265,7 @@ typedef struct waiter {
   bool is_interruptible;
 } waiter;
 
-void hetra_p2p_wake(hetra_endpoint *self) { hetra_bell_ring(&self->inbox->waiters); }
+void hetra_p2p_wake(hetra_endpoint *self) { hetra_eventcount_notify(&self->inbox->waiters); }
 
 static bool is_over_or_has_news(void *context) {
   const waiter *w = context;
@@ -369,7 +369,7 @@ static void take_handed_over(hetra_endpoint *self) {
 
 // Returns whether something happened. A link has no bell, so it is polled.
 static bool await_need(hetra_endpoint *self, bool is_parked, int64_t since) {
-  hetra_bell *bell = &self->inbox->background;
+  hetra_eventcount *bell = &self->inbox->background;
   if (is_parked) return hetra_wait(bell, is_summoned, self, 0, HETRA_FOREVER);
   return hetra_channel_await(self->channel, bell, is_needed, self, since, 0, HETRA_WAIT_SLICE);
 }

@@ -7,7 +7,7 @@
 // inbox, and no message holds up another for good.
 //
 // The packets from one rank to another keep their order. That gives the order of matching.
-#include "base/heap.h"
+#include "base/os/heap.h"
 #include "comm/bridge.h"
 #include "comm/p2p/endpoint.h"
 

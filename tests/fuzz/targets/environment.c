@@ -1,8 +1,8 @@
 // The environment's values.
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/config.h"
+#include "base/os/clock.h"
+#include "base/os/config.h"
 #include "comm/identity.h"
 #include "fuzz/target.h"
 

@@ -1,7 +1,7 @@
 // The names of devices and dtypes, and any name on its way into a timeline's JSON.
 #include <jansson.h>
 
-#include "base/json.h"
+#include "base/util/json.h"
 #include "fuzz/target.h"
 
 static hetra_status run_device(char *text) {

@@ -2,7 +2,7 @@
 // side's moves, with ";" between them.
 #include <unistd.h>
 
-#include "base/process.h"
+#include "base/os/process.h"
 #include "fuzz/stage.h"
 #include "fuzz/target.h"
 #include "support/callers.h"

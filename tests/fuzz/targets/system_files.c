@@ -2,8 +2,8 @@
 // opened.
 #include <errno.h>
 
-#include "base/cgroup.h"
-#include "base/numa.h"
+#include "base/os/cgroup.h"
+#include "base/os/numa.h"
 #include "fuzz/target.h"
 
 static const char *served;  // "name=contents;name=contents", by the last part of the path

@@ -1,0 +1,36 @@
+// The processors and memory that this process may use.
+#ifndef HETRA_BASE_OS_MACHINE_H
+#define HETRA_BASE_OS_MACHINE_H
+
+#include "base/common.h"
+
+#define HETRA_MAX_CPUS 2048
+
+// What one thread, or several together, may run on.
+typedef struct hetra_cpu_share {
+  uint64_t mask[HETRA_MAX_CPUS / 64];
+  int64_t quota;  // whole CPUs that the cgroup pays for
+} hetra_cpu_share;
+
+// The calling thread's. If the system will not say, every online CPU.
+void hetra_cpu_share_get(hetra_cpu_share *share);
+
+// Joins the masks and keeps the tighter quota.
+void hetra_cpu_share_merge(hetra_cpu_share *share, const hetra_cpu_share *other);
+
+// How many threads can run at once in it: at least one.
+int32_t hetra_cpu_share_count(const hetra_cpu_share *share);
+
+// That count for the calling thread, as of its first call.
+int32_t hetra_usable_cpus(void);
+
+void hetra_processor_name(char *name, size_t capacity);
+
+// x86-64's microarchitecture level and 0, or the version of the Arm architecture.
+void hetra_processor_level(int32_t *major, int32_t *minor);
+
+// In bytes, within the cgroup's limit. Cached files that the kernel would drop count as free.
+int64_t hetra_total_memory(void);
+int64_t hetra_free_memory(void);
+
+#endif

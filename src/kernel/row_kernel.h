@@ -1,0 +1,75 @@
+// What the core asks of the CPU back end's row kernel. The two are built together, so none of this
+// is part of the ABI.
+#ifndef HETRA_KERNEL_ROW_KERNEL_H
+#define HETRA_KERNEL_ROW_KERNEL_H
+
+#include "hetra/kernel.h"
+
+// Elements of one dtype in host memory, `step` bytes apart. Absent if `data` is NULL.
+typedef struct hetra_strip {
+  char *data;
+  int64_t step;
+} hetra_strip;
+
+// Where a row's quantised bytes and scales go. In every layout the scales' bytes lie in fours, so
+// `scales` steps from one four to the next.
+typedef struct hetra_row_quant {
+  hetra_quant_format format;
+  float scale_factor;
+  int64_t group_size;
+  hetra_strip codes;  // bytes
+  hetra_strip scales;
+} hetra_row_quant;
+
+// A stretch of one token's x, as hetra/moe.h defines it.
+typedef struct hetra_row_mixture {
+  hetra_strip expert;   // the stretch in row 0
+  int64_t pitch, rows;  // bytes from it to the same in the next row, and how many rows there are
+  int64_t count;        // of rows to add
+  hetra_strip indices;  // i32, of which any that is not a row is skipped. Absent: 0, 1, 2, ...
+  hetra_strip weights;  // may be absent
+  hetra_dtype weight_dtype;
+  hetra_strip addend;  // may be absent
+} hetra_row_mixture;
+
+// One row's trip through the fused pipeline, which collectives run on the host as data arrives:
+//
+//   total = rd(sources[0] + sources[1] + ...), sum = rd(total + residual), norm is RMSNorm of that,
+//   and quant quantises the norm.
+//
+// It stops at the sum if it has neither `norm` nor `quant`. With `quant` and no `gamma` it only
+// quantises sources[0]. With `mixture` it only writes that to `sum`.
+typedef struct hetra_row {
+  hetra_dtype dtype;
+  hetra_dtype gamma_dtype;
+  // With no residual and no norm, the sources may be combined otherwise and have any dtype that
+  // this operator takes.
+  hetra_operator combiner;
+  int64_t length;
+  const hetra_strip *sources;
+  int32_t source_count;
+  hetra_strip residual;  // may be absent
+  hetra_strip sum;       // may be `norm`, which then replaces it; absent only if `norm` is too
+  hetra_strip norm;      // may be absent
+  hetra_strip gamma;
+  float eps;
+  float weight_bias;
+  hetra_strip total;  // may be absent, like the next two
+  const hetra_row_quant *quant;
+  const hetra_row_mixture *mixture;
+
+  // Copies that cost least during the arithmetic. Each is packed, and may be NULL.
+  const char *refill;  // replaces `claim` once that has been read, and may be it; needs `sum`
+  char *echo;          // gets the norm too, and may be `claim`; needs `norm`
+
+  // Hints that keep the memory system busy meanwhile. Each may be NULL.
+  char *claim;              // a packed source that another core wrote and this one will overwrite
+  const char *upcoming[2];  // as many bytes as a source, which the caller will read soon
+  // The norm, or without one the sum, may go around the caches. The caller then fences its stores.
+  bool streams;
+} hetra_row;
+
+// The kernel fetches `claim` this many bytes ahead, so the caller fetches the start.
+#define HETRA_CLAIM_DISTANCE 1024
+
+#endif
