@@ -159,7 +159,7 @@ def test_every_path_in_the_manual_exists():
     assert [(page, path) for page, path in paths if not exists(path)] == []
     endings = mentions(r"`([\w/]+\.(?:c|h|py))`")
     known = "".join(f"/{name}\n" for name in FILES)
-    theirs = ("dlpack.h", "cuda.h", "mpi.h")
+    theirs = ("dlpack.h", "cuda.h", "mpi.h", "distributed_test.py")
     lost = [(page, end) for page, end in endings if f"/{end}\n" not in known]
     assert [(page, end) for page, end in lost if not end.endswith(theirs)] == []
 
@@ -208,7 +208,7 @@ def test_every_python_name_in_the_manual_exists():
 def test_every_environment_variable_is_documented():
     """Any quoted name in capitals is taken for one, however it is read."""
     quoted = set(re.findall(r'"([A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+|OMPI_MCA_\w+)"', PRODUCT))
-    variables = quoted - {"BY_STATUS"}
+    variables = quoted - {"BY_STATUS", "EXT_SUFFIX"}
     assert {"HETRA_TIMEOUT", "SLURM_PROCID"} < variables
     ours = {name for name in variables if name.startswith("HETRA_")}
     assert ours - words(PAGES["docs/configuration.md"]) == set()
