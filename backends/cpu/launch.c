@@ -28,23 +28,25 @@ static int32_t terms_of_row(const hetra_kernel *kernel, const hetra_rows *input,
   return kernel->term_count ? kernel->term_count : 1;
 }
 
-// `outputs` are quant_out, scale_out and scale_factor.
 static void begin_quantizing(const hetra_kernel *kernel, const hetra_rows *input,
-                             const hetra_view *const *outputs, hetra_quant_rows *rows) {
+                             const hetra_view *quant_out, const hetra_view *scale_out,
+                             const hetra_view *scale_factor, hetra_quant_rows *rows) {
   const hetra_quantizer *options = &kernel->with.norm.quantizer;
-  hetra_quant_rows_init(rows, options, input->length, outputs[0], outputs[1], outputs[2]);
+  hetra_quant_rows_init(rows, options, input->length, quant_out, scale_out, scale_factor);
   if (options->first_token + input->count == options->tokens) hetra_quant_rows_pad(rows);
 }
 
 static void quantize(const hetra_isa *isa, const hetra_kernel *kernel) {
+  const hetra_quantize_operands *views = &kernel->quantize;
   hetra_rows input;
   hetra_quant_rows outputs;
-  rows_of(kernel->operands[0], &input);
-  begin_quantizing(kernel, &input, kernel->operands + 1, &outputs);
+  rows_of(views->input, &input);
+  begin_quantizing(kernel, &input, views->quant_out, views->scale_out, views->scale_factor,
+                   &outputs);
   for (int64_t i = 0; i < input.count; i++) {
     hetra_strip source = hetra_rows_strip(&input, i, 0);
     hetra_row_quant quant = hetra_quant_rows_at(&outputs, i);
-    isa->row(&(hetra_row){.dtype = kernel->operands[0]->dtype,
+    isa->row(&(hetra_row){.dtype = views->input->dtype,
                           .length = input.length,
                           .sources = &source,
                           .source_count = 1,
@@ -52,32 +54,33 @@ static void quantize(const hetra_isa *isa, const hetra_kernel *kernel) {
   }
 }
 
-// The plain norm's operands are the first of the fused one's.
 static void normalize(const hetra_isa *isa, const hetra_kernel *kernel) {
-  const hetra_view *const *views = kernel->operands;
+  const hetra_norm_operands *views = &kernel->norm;
   hetra_rows input, residual, gamma, sum, norm, total;
-  rows_of(views[0], &input);
-  rows_of(views[1], &residual);
-  rows_of(views[2], &gamma);
-  rows_of(views[3] ? views[3] : views[4], &sum);
-  rows_of(views[4], &norm);
-  rows_of(views[8], &total);
+  rows_of(views->input, &input);
+  rows_of(views->residual_in, &residual);
+  rows_of(views->gamma, &gamma);
+  rows_of(views->residual_out ? views->residual_out : views->norm_out, &sum);
+  rows_of(views->norm_out, &norm);
+  rows_of(views->sum_out, &total);
   hetra_quant_rows outputs;
-  if (views[5]) begin_quantizing(kernel, &input, views + 5, &outputs);
+  if (views->quant_out)
+    begin_quantizing(kernel, &input, views->quant_out, views->scale_out, views->scale_factor,
+                     &outputs);
   hetra_strip sources[HETRA_MAX_TERMS];
   hetra_row_quant quant;
-  hetra_row row = {.dtype = views[0]->dtype,
-                   .gamma_dtype = views[2]->dtype,
+  hetra_row row = {.dtype = views->input->dtype,
+                   .gamma_dtype = views->gamma->dtype,
                    .length = input.length,
                    .sources = sources,
                    .gamma = hetra_rows_strip(&gamma, 0, 0),
                    .eps = kernel->with.norm.eps,
                    .weight_bias = kernel->with.norm.weight_bias,
-                   .quant = views[5] ? &quant : NULL};
-  // Unless its lines come into cache anyway.
-  row.streams = input.count * input.length * input.element_size >= HETRA_STREAMING_BYTES &&
-                !row.quant && norm.data != input.data && norm.data != residual.data &&
-                norm.data != sum.data;
+                   .quant = views->quant_out ? &quant : NULL};
+  // A large norm bypasses the caches, unless the kernel reads its lines anyway.
+  row.non_temporal = input.count * input.length * input.element_size >= HETRA_NON_TEMPORAL_BYTES &&
+                     !row.quant && norm.data != input.data && norm.data != residual.data &&
+                     norm.data != sum.data;
   for (int64_t i = 0; i < input.count; i++) {
     row.source_count = terms_of_row(kernel, &input, i, sources);
     row.residual = hetra_rows_strip(&residual, i, 0);
@@ -87,14 +90,14 @@ static void normalize(const hetra_isa *isa, const hetra_kernel *kernel) {
     if (row.quant) quant = hetra_quant_rows_at(&outputs, i);
     isa->row(&row);
   }
-  if (row.streams) hetra_fence_streams();
+  if (row.non_temporal) hetra_fence_non_temporal();
 }
 
-static hetra_status combine_experts(const hetra_isa *isa, const hetra_view *const *views) {
+static hetra_status combine_experts(const hetra_isa *isa, const hetra_moe_operands *views) {
   hetra_rows output;
   hetra_moe_rows experts;
-  rows_of(views[0], &output);
-  hetra_moe_rows_init(&experts, views[1], views[2], views[3], views[4]);
+  rows_of(views->output, &output);
+  hetra_moe_rows_init(&experts, views->experts, views->index_map, views->weights, views->addend);
   HETRA_TRY(hetra_moe_rows_check(&experts));
   for (int64_t i = 0; i < output.count; i++) {
     hetra_moe_rows_mix(&experts, isa->row, i, 0, output.length, hetra_rows_strip(&output, i, 0));
@@ -104,14 +107,14 @@ static hetra_status combine_experts(const hetra_isa *isa, const hetra_view *cons
 
 static void reduce(const hetra_isa *isa, const hetra_kernel *kernel) {
   hetra_rows input, output;
-  rows_of(kernel->operands[0], &input);
-  rows_of(kernel->operands[1], &output);
+  rows_of(kernel->reduce.input, &input);
+  rows_of(kernel->reduce.output, &output);
   if (hetra_rows_can_join(&input) && hetra_rows_can_join(&output)) {
     hetra_rows_join(&input);
     hetra_rows_join(&output);
   }
   hetra_strip sources[HETRA_MAX_TERMS];
-  hetra_row row = {.dtype = kernel->operands[0]->dtype,
+  hetra_row row = {.dtype = kernel->reduce.input->dtype,
                    .combiner = kernel->with.reduce,
                    .length = input.length,
                    .sources = sources};
@@ -123,17 +126,18 @@ static void reduce(const hetra_isa *isa, const hetra_kernel *kernel) {
 }
 
 static hetra_status dispatch(const hetra_isa *isa, const hetra_kernel *kernel) {
-  const hetra_view *const *views = kernel->operands;
   switch (kernel->kind) {
     case HETRA_KERNEL_ADD_RMS_NORM:
     case HETRA_KERNEL_FUSED_NORM: normalize(isa, kernel); return HETRA_OK;
     case HETRA_KERNEL_QUANTIZE: quantize(isa, kernel); return HETRA_OK;
-    case HETRA_KERNEL_MOE: return combine_experts(isa, views);
+    case HETRA_KERNEL_MOE: return combine_experts(isa, &kernel->moe);
     case HETRA_KERNEL_COPY:
-      WITH_IEEE_MODE(hetra_cpu_copy(isa, views[0], views[1]));
+      WITH_IEEE_MODE(hetra_cpu_copy(isa, kernel->copy.input, kernel->copy.output));
       return HETRA_OK;
     case HETRA_KERNEL_REDUCE: reduce(isa, kernel); return HETRA_OK;
-    case HETRA_KERNEL_FILL: hetra_cpu_fill(isa, kernel->with.fill, views[0]); return HETRA_OK;
+    case HETRA_KERNEL_FILL:
+      hetra_cpu_fill(isa, kernel->with.fill, kernel->generate.output);
+      return HETRA_OK;
     case HETRA_KERNEL_UNIFORM:
     case HETRA_KERNEL_NORMAL:
     case HETRA_KERNEL_INTEGERS:

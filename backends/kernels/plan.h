@@ -55,7 +55,7 @@ typedef struct hetra_gpu_fault {
 } hetra_gpu_fault;
 
 static inline bool hetra_gpu_may_fault(const hetra_kernel *kernel) {
-  return kernel->kind == HETRA_KERNEL_MOE && kernel->operands[2];
+  return kernel->kind == HETRA_KERNEL_MOE && kernel->moe.index_map;
 }
 
 // HETRA_OK if the fault is still zeros; otherwise the stream's failure, with its message.

@@ -5,15 +5,17 @@
 
 enum { GROUP_SIZE = 256 };
 
-// Binds the operands to the slots from `first` up to `end`, and walks them in the order of the
-// output's memory. The dense slot counts `dense_step` for each element.
-static void walk_operands(hetra_planner *planner, int first, int end, int output,
+// The slots of the kernels that have an input and an output.
+enum { INPUT, OUTPUT, MASK, SHIFTS = MASK };
+
+// Binds a view, or NULL, to each slot, and walks them in the order of the memory of the one in slot
+// `output`. The dense slot counts `dense_step` for each element.
+static void walk_operands(hetra_planner *planner, const hetra_view *const views[3], int output,
                           int64_t dense_step) {
-  const hetra_view *const *operands = planner->kernel->operands;
-  hetra_walk_init(&planner->walk, operands[0]);
-  for (int i = 0; first + i < end; i++) {
-    hetra_planner_bind(planner, first + i, operands[i]);
-    hetra_walk_add(&planner->walk, first + i, operands[i]);
+  hetra_walk_init(&planner->walk, views[output]);
+  for (int slot = 0; slot < 3; slot++) {
+    hetra_planner_bind(planner, slot, views[slot]);
+    hetra_walk_add(&planner->walk, slot, views[slot]);
   }
   hetra_walk_add_dense(&planner->walk, HETRA_GPU_DENSE, 0, dense_step);
   hetra_walk_sort(&planner->walk, 0, output);
@@ -57,9 +59,10 @@ static hetra_status launch_all(hetra_planner *planner, hetra_gpu_entry entry, in
 }
 
 static hetra_status plan_fill(hetra_planner *planner) {
-  walk_operands(planner, 0, 1, 0, 0);
+  const hetra_view *output = planner->kernel->generate.output;
+  walk_operands(planner, (const hetra_view *[3]){output}, 0, 0);
   hetra_gpu_fill p = {.pattern = planner->kernel->with.fill,
-                      .size = hetra_dtype_size(planner->views[0]->dtype)};
+                      .size = hetra_dtype_size(output->dtype)};
   for (int64_t bits = 8 * p.size; bits < 64; bits *= 2) p.pattern |= p.pattern << bits;
   return launch_all(planner, HETRA_GPU_fill, run_if_packed(planner, 16 / p.size),
                     &(parameters){&p.box, sizeof p, {&p.output}});
@@ -82,8 +85,9 @@ static bool arrange_transpose(hetra_walk *walk, int64_t size) {
 }
 
 static hetra_status plan_copy(hetra_planner *planner) {
-  walk_operands(planner, 0, 2, 1, 0);
-  hetra_dtype from = planner->views[0]->dtype, to = planner->views[1]->dtype;
+  const hetra_copy_operands *copy = &planner->kernel->copy;
+  walk_operands(planner, (const hetra_view *[3]){copy->input, copy->output}, OUTPUT, 0);
+  hetra_dtype from = copy->input->dtype, to = copy->output->dtype;
   if (from != to) {
     hetra_gpu_cast p = {.from = (int32_t)from, .to = (int32_t)to};
     return launch_all(planner, HETRA_GPU_cast, run_if_packed(planner, HETRA_GPU_LANES),
@@ -126,13 +130,17 @@ static void describe_draw(const hetra_kernel *kernel, hetra_gpu_draw *p) {
 }
 
 static hetra_status plan_draw(hetra_planner *planner) {
-  walk_operands(planner, planner->kernel->kind != HETRA_KERNEL_DROPOUT, 3, 1, 1);
-  hetra_dtype dtype = planner->views[1]->dtype;
+  const hetra_kernel *kernel = planner->kernel;
+  hetra_dropout_operands draw = kernel->kind == HETRA_KERNEL_DROPOUT
+                                    ? kernel->dropout
+                                    : (hetra_dropout_operands){.output = kernel->generate.output};
+  walk_operands(planner, (const hetra_view *[3]){draw.input, draw.output, draw.mask}, OUTPUT, 1);
+  hetra_dtype dtype = draw.output->dtype;
   if (dtype == HETRA_F64 && !planner->target->f64) return refuse_f64(planner);
   hetra_gpu_draw p = {.dtype = (int32_t)dtype,
                       .size = (int32_t)hetra_dtype_size(dtype),
-                      .masked = planner->views[2] != NULL};
-  describe_draw(planner->kernel, &p);
+                      .masked = draw.mask != NULL};
+  describe_draw(kernel, &p);
   bool in_blocks = hetra_walk_is_packed(&planner->walk, HETRA_GPU_DENSE, 1, 0, 4);
   return launch_all(
       planner, HETRA_GPU_draw, in_blocks ? HETRA_GPU_LANES : 1,
@@ -140,16 +148,16 @@ static hetra_status plan_draw(hetra_planner *planner) {
 }
 
 static hetra_status plan_reduce(hetra_planner *planner) {
-  hetra_dtype dtype = planner->kernel->operands[0]->dtype;
+  const hetra_reduce_operands *reduce = &planner->kernel->reduce;
+  hetra_dtype dtype = reduce->input->dtype;
   if (dtype == HETRA_F64 && !planner->target->f64) return refuse_f64(planner);
   hetra_gpu_reduce p = {.dtype = (int32_t)dtype,
                         .size = (int32_t)hetra_dtype_size(dtype),
                         .combiner = (int32_t)planner->kernel->with.reduce};
-  walk_operands(planner, 0, 2, 1, p.size);
-  const hetra_view *shifts = planner->kernel->operands[2];
-  hetra_planner_bind(planner, 2, shifts);
-  p.shifted = shifts != NULL;
-  p.shifts = shifts ? shifts->offset : 0;
+  walk_operands(planner, (const hetra_view *[3]){reduce->input, reduce->output}, OUTPUT, p.size);
+  hetra_planner_bind(planner, SHIFTS, reduce->shifts);
+  p.shifted = reduce->shifts != NULL;
+  p.shifts = reduce->shifts ? reduce->shifts->offset : 0;
   bool floats = dtype <= HETRA_BF16;
   bool packed = floats && hetra_walk_is_packed(&planner->walk, HETRA_GPU_DENSE, p.size, 0, 16);
   hetra_status status = hetra_planner_terms(planner, &p.terms, &packed);
@@ -166,8 +174,8 @@ static int64_t stride_of(const hetra_view *view, int32_t dimension) {
 }
 
 // Walks a view as [T, H], given which of its dimensions those are. Either may be -1.
-static void walk_as(hetra_planner *planner, int slot, int32_t token, int32_t column) {
-  const hetra_view *view = planner->kernel->operands[slot];
+static void walk_as(hetra_planner *planner, int slot, const hetra_view *view, int32_t token,
+                    int32_t column) {
   hetra_planner_bind(planner, slot, view);
   planner->walk.offsets[slot] = view ? view->offset : 0;
   planner->walk.axes[0].strides[slot] = stride_of(view, column);
@@ -175,15 +183,15 @@ static void walk_as(hetra_planner *planner, int slot, int32_t token, int32_t col
 }
 
 static hetra_status plan_moe(hetra_planner *planner) {
-  enum { OUTPUT, EXPERTS, MAP, WEIGHTS, ADDEND };
-  const hetra_view *const *views = planner->kernel->operands;
-  const hetra_view *experts = views[EXPERTS], *map = views[MAP], *weights = views[WEIGHTS];
-  hetra_walk_init(&planner->walk, views[OUTPUT]);
-  walk_as(planner, OUTPUT, 0, 1);
-  walk_as(planner, EXPERTS, map ? -1 : 1, map ? 1 : 2);
-  walk_as(planner, MAP, 0, -1);
-  walk_as(planner, WEIGHTS, map ? 0 : 1, -1);
-  walk_as(planner, ADDEND, 0, 1);
+  enum { MIXED, EXPERTS, MAP, WEIGHTS, ADDEND };
+  const hetra_moe_operands *moe = &planner->kernel->moe;
+  const hetra_view *experts = moe->experts, *map = moe->index_map, *weights = moe->weights;
+  hetra_walk_init(&planner->walk, moe->output);
+  walk_as(planner, MIXED, moe->output, 0, 1);
+  walk_as(planner, EXPERTS, experts, map ? -1 : 1, map ? 1 : 2);
+  walk_as(planner, MAP, map, 0, -1);
+  walk_as(planner, WEIGHTS, weights, map ? 0 : 1, -1);
+  walk_as(planner, ADDEND, moe->addend, 0, 1);
   hetra_gpu_moe p = {.experts_step = stride_of(experts, 0),
                      .index_step = stride_of(map, 1),
                      .weight_step = stride_of(weights, map ? 1 : 0),

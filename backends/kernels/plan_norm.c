@@ -16,14 +16,24 @@ static const int row_operands[] = {
 
 static void bind_operands(hetra_planner *planner) {
   const hetra_kernel *kernel = planner->kernel;
-  // A quantiser's operands are the pipeline's without the norm's.
-  int skipped = kernel->kind == HETRA_KERNEL_QUANTIZE ? HETRA_GPU_QUANT_OUT - 1 : 0;
-  hetra_planner_bind(planner, HETRA_GPU_INPUT, kernel->operands[0]);
-  for (int i = 1; i + skipped < HETRA_GPU_NORM_OPERANDS; i++) {
-    hetra_planner_bind(planner, i + skipped, kernel->operands[i]);
+  hetra_norm_operands views = kernel->norm;
+  if (kernel->kind == HETRA_KERNEL_QUANTIZE) {
+    views = (hetra_norm_operands){.input = kernel->quantize.input,
+                                  .quant_out = kernel->quantize.quant_out,
+                                  .scale_out = kernel->quantize.scale_out,
+                                  .scale_factor = kernel->quantize.scale_factor};
   }
+  hetra_planner_bind(planner, HETRA_GPU_INPUT, views.input);
+  hetra_planner_bind(planner, HETRA_GPU_RESIDUAL_IN, views.residual_in);
+  hetra_planner_bind(planner, HETRA_GPU_GAMMA, views.gamma);
+  hetra_planner_bind(planner, HETRA_GPU_RESIDUAL_OUT, views.residual_out);
+  hetra_planner_bind(planner, HETRA_GPU_NORM_OUT, views.norm_out);
+  hetra_planner_bind(planner, HETRA_GPU_QUANT_OUT, views.quant_out);
+  hetra_planner_bind(planner, HETRA_GPU_SCALE_OUT, views.scale_out);
+  hetra_planner_bind(planner, HETRA_GPU_SCALE_FACTOR, views.scale_factor);
+  hetra_planner_bind(planner, HETRA_GPU_SUM_OUT, views.sum_out);
   hetra_walk *walk = &planner->walk;
-  hetra_walk_init(walk, kernel->operands[0]);
+  hetra_walk_init(walk, views.input);
   EACH_ROW_OPERAND (slot) hetra_walk_add(walk, *slot, planner->views[*slot]);
   hetra_walk_add_dense(walk, HETRA_GPU_DENSE, 1, 1);
   hetra_walk_merge(walk, 1);

@@ -32,6 +32,6 @@ static hetra_status run_fill(void *argument) {
 
 // The table lists no other kind, so this is a fill.
 hetra_status toy_kernel_launch(void *stream, const hetra_kernel *kernel) {
-  fill job = {*kernel->operands[0], kernel->with.fill};
+  fill job = {*kernel->generate.output, kernel->with.fill};
   return toy_stream_submit(stream, (hetra_task){.run = run_fill}, &job, sizeof job);
 }

@@ -10,21 +10,19 @@
 
 HETRA_BEGIN_DECLARATIONS
 
+// Each comment names the member of hetra_kernel that has the kind's operands.
 typedef enum hetra_kernel_kind {
-  HETRA_KERNEL_ADD_RMS_NORM = 1,  // input, residual_in?, gamma, residual_out?, norm_out
-  HETRA_KERNEL_COPY = 2,          // input, output
-  HETRA_KERNEL_FILL = 3,          // output
-  HETRA_KERNEL_UNIFORM = 4,       // output
-  HETRA_KERNEL_NORMAL = 5,        // output
-  HETRA_KERNEL_INTEGERS = 6,      // output
-  HETRA_KERNEL_DROPOUT = 7,       // input, output, mask?
-  HETRA_KERNEL_QUANTIZE = 8,      // input, quant_out, scale_out?, scale_factor?
-  HETRA_KERNEL_MOE = 9,           // output, experts, index_map?, weights?, addend?
-  // input, output, shifts?; and terms. Shifts are a dense i64 for each term, and multiples of 16.
-  // They are read when the stream gets there, and added to the offsets of terms that have data.
-  HETRA_KERNEL_REDUCE = 10,
-  // input, residual_in?, gamma, residual_out?, norm_out?, quant_out?, scale_out?, scale_factor?,
-  // sum_out?; and terms, which are summed. All of hetra/fusion.h's pipeline after the exchange.
+  HETRA_KERNEL_ADD_RMS_NORM = 1,  // `norm`, up to norm_out, which it always has
+  HETRA_KERNEL_COPY = 2,          // `copy`
+  HETRA_KERNEL_FILL = 3,          // `generate`
+  HETRA_KERNEL_UNIFORM = 4,       // `generate`
+  HETRA_KERNEL_NORMAL = 5,        // `generate`
+  HETRA_KERNEL_INTEGERS = 6,      // `generate`
+  HETRA_KERNEL_DROPOUT = 7,       // `dropout`
+  HETRA_KERNEL_QUANTIZE = 8,      // `quantize`
+  HETRA_KERNEL_MOE = 9,           // `moe`
+  HETRA_KERNEL_REDUCE = 10,       // `reduce`, and terms
+  // `norm`, and terms, which are summed. All of hetra/fusion.h's pipeline after the exchange.
   HETRA_KERNEL_FUSED_NORM = 11,
 } hetra_kernel_kind;
 
@@ -33,6 +31,41 @@ typedef enum hetra_kernel_kind {
 HETRA_API const char *hetra_kernel_name(hetra_kernel_kind kind);
 
 #define HETRA_MAX_KERNEL_OPERANDS 12
+
+// The operands of each kind. `unused` pads each struct to HETRA_MAX_KERNEL_OPERANDS, so that its
+// initialiser clears all of hetra_kernel's union.
+typedef struct hetra_norm_operands {
+  const hetra_view *input, *residual_in, *gamma;  // all but input and gamma may be NULL
+  const hetra_view *residual_out, *norm_out, *quant_out, *scale_out, *scale_factor, *sum_out;
+  const hetra_view *unused[3];
+} hetra_norm_operands;
+
+typedef struct hetra_copy_operands {
+  const hetra_view *input, *output, *unused[10];
+} hetra_copy_operands;
+
+typedef struct hetra_generate_operands {
+  const hetra_view *output, *unused[11];
+} hetra_generate_operands;
+
+typedef struct hetra_dropout_operands {
+  const hetra_view *input, *output, *mask, *unused[9];  // mask may be NULL
+} hetra_dropout_operands;
+
+typedef struct hetra_quantize_operands {
+  const hetra_view *input, *quant_out, *scale_out, *scale_factor, *unused[8];  // scales may be NULL
+} hetra_quantize_operands;
+
+typedef struct hetra_moe_operands {
+  const hetra_view *output, *experts;
+  const hetra_view *index_map, *weights, *addend, *unused[7];  // each may be NULL
+} hetra_moe_operands;
+
+// `shifts`, if not NULL, is a dense i64 for each term, a multiple of 16. It is read when the stream
+// gets there, and added to the term's offset if the term has data.
+typedef struct hetra_reduce_operands {
+  const hetra_view *input, *output, *shifts, *unused[9];
+} hetra_reduce_operands;
 
 // What a random kernel draws. docs/random.md gives the arithmetic.
 typedef struct hetra_draw {
@@ -75,9 +108,18 @@ typedef struct hetra_term {
 
 typedef struct hetra_kernel {
   hetra_kernel_kind kind;
-  // In the order given above; those marked ? may be NULL. None is empty but MoE's experts,
-  // index map and weights, and all are on the stream's device. quant_out and scale_out are u8.
-  const hetra_view *operands[HETRA_MAX_KERNEL_OPERANDS];
+  // None is empty but MoE's experts, index map and weights, and all are on the stream's device.
+  // quant_out and scale_out are u8.
+  union {
+    const hetra_view *operands[HETRA_MAX_KERNEL_OPERANDS];  // any kind's, in its struct's order
+    hetra_norm_operands norm;
+    hetra_copy_operands copy;
+    hetra_generate_operands generate;
+    hetra_dropout_operands dropout;
+    hetra_quantize_operands quantize;
+    hetra_moe_operands moe;
+    hetra_reduce_operands reduce;
+  };
   union {
     struct {
       float eps;

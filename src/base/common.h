@@ -55,10 +55,10 @@ static inline void hetra_prefetch(uintptr_t address) {
 
 // An output this large, with the operands that come with it, has outgrown a core's share of any
 // cache. Written around the caches, it is not first read from memory.
-#define HETRA_STREAMING_BYTES (INT64_C(8) << 20)
+#define HETRA_NON_TEMPORAL_BYTES (INT64_C(8) << 20)
 
-// Puts such stores before all later ones, as ordinary stores are.
-static inline void hetra_fence_streams(void) {
+// Puts non-temporal stores before all later ones, as ordinary stores are.
+static inline void hetra_fence_non_temporal(void) {
 #if defined(__x86_64__)
   __asm__ volatile("sfence" : : : "memory");
 #endif

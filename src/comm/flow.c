@@ -21,7 +21,7 @@ void hetra_flow_begin(hetra_flow *flow, hetra_channel *channel, const hetra_redu
   flow->share = room - room % (uint32_t)flow->grain;
   flow->ahead = job->sharded ? flow->share : flow->share * shares;
   flow->hinted = job->is_dense ? job->input.length * job->input.count - flow->ahead : 0;
-  flow->echoes = false;
+  flow->norm_to_outbox = false;
   flow->staged = 0;
   flow->awaits_loans = hetra_reduction_may_lend(channel);
   flow->lenders = 0;
@@ -98,7 +98,7 @@ void hetra_flow_offer_residual(const hetra_flow *flow) {
   hetra_channel_address(flow->channel, HETRA_EVERY_PEER, place, count * size);
 }
 
-void hetra_flow_claim_residual(const hetra_flow *flow) {
+void hetra_flow_prefetch_residual(const hetra_flow *flow) {
   const hetra_reduction *job = flow->job;
   if (!hetra_channel_swaps_slots(flow->channel)) return;
   uintptr_t slot = (uintptr_t)hetra_channel_outbox(flow->channel);
@@ -141,7 +141,7 @@ hetra_status hetra_flow_await_terms(hetra_flow *flow) {
 }
 
 hetra_status hetra_flow_end(const hetra_flow *flow) {
-  if (flow->job->streams) hetra_fence_streams();
+  if (flow->job->non_temporal) hetra_fence_non_temporal();
   // A lender that gave up has reported it first, and may have rewritten its terms since.
   return flow->lenders > 0 ? hetra_channel_failure(flow->channel) : HETRA_OK;
 }
@@ -167,8 +167,8 @@ static const char *upcoming_input(const hetra_flow *flow, hetra_range range) {
 // What follows a source: the next row, while the norm makes its second pass over this one.
 static const char *following(const hetra_flow *flow, const char *source) {
   const hetra_rows *input = &flow->job->input;
-  return source +
-         (flow->whole_rows ? input->length * input->element_size : 4 * HETRA_CLAIM_DISTANCE);
+  return source + (flow->whole_rows ? input->length * input->element_size
+                                    : 4 * HETRA_WRITE_PREFETCH_DISTANCE);
 }
 
 // Where h is kept for the norm's second pass.
@@ -179,22 +179,23 @@ static hetra_strip residual_out(const hetra_reduction *job, int64_t row, int64_t
 }
 
 // The stages that need a whole row.
-static void aim_norm(const hetra_reduction *job, int64_t index, hetra_row *row,
-                     hetra_row_quant *quant) {
+static void bind_norm_outputs(const hetra_reduction *job, int64_t index, hetra_row *row,
+                              hetra_row_quant *quant) {
   row->norm = hetra_rows_strip(&job->norm_out, index, 0);
   if (!job->quant.options.format) return;
   *quant = hetra_quant_rows_at(&job->quant, index);
   row->quant = quant;
 }
 
-static void aim(const hetra_flow *flow, hetra_stretch at, hetra_row *row, hetra_row_quant *quant) {
+static void bind_outputs(const hetra_flow *flow, hetra_stretch at, hetra_row *row,
+                         hetra_row_quant *quant) {
   const hetra_reduction *job = flow->job;
   if (!job->stages.gamma.data) {
     row->sum = hetra_rows_strip(&job->output, at.row, at.column);
     return;
   }
   row->total = hetra_rows_strip(&job->output, at.row, at.column);
-  if (flow->whole_rows) aim_norm(job, at.row, row, quant);
+  if (flow->whole_rows) bind_norm_outputs(job, at.row, row, quant);
   if (at.row >= job->owned.first && at.row < job->owned.first + job->owned.count) {
     row->residual = hetra_rows_strip(&job->residual_in, at.row - job->owned.first, at.column);
     row->sum = residual_out(job, at.row, at.column);
@@ -213,9 +214,10 @@ static void aim(const hetra_flow *flow, hetra_stretch at, hetra_row *row, hetra_
 
 // Begins to fetch a slot that this rank will fill next, for the kernel to go on; and drops what
 // cannot be left in it.
-static void claim(const hetra_flow *flow, terms *from, int64_t bytes) {
+static void prefetch_for_write(const hetra_flow *flow, terms *from, int64_t bytes) {
   if (!hetra_channel_swaps_slots(flow->channel)) from->posted = NULL;
-  for (int64_t i = 0; from->posted && i < hetra_min(HETRA_CLAIM_DISTANCE, bytes); i += LINE) {
+  for (int64_t i = 0; from->posted && i < hetra_min(HETRA_WRITE_PREFETCH_DISTANCE, bytes);
+       i += LINE) {
     hetra_prefetch_to_write((uintptr_t)(from->posted + i));
   }
   if (from->posted != hetra_channel_outbox(flow->channel) || !flow->job->is_dense) {
@@ -226,30 +228,30 @@ static void claim(const hetra_flow *flow, terms *from, int64_t bytes) {
 HETRA_INLINE void hint(hetra_flow *flow, const terms *from, hetra_stretch s, hetra_row *row) {
   const hetra_rows *input = &flow->job->input;
   int64_t offset = s.done * input->element_size;
-  row->claim = from->posted ? from->posted + offset : NULL;
+  row->write_prefetch = from->posted ? from->posted + offset : NULL;
   row->upcoming[0] = from->upcoming ? from->upcoming + offset : NULL;
   if (s.done + s.count <= from->next.count) {
-    row->refill = input->data + from->next.first * input->element_size + offset;
-    row->upcoming[0] = following(flow, row->refill);
+    row->copy_next = input->data + from->next.first * input->element_size + offset;
+    row->upcoming[0] = following(flow, row->copy_next);
     flow->staged = s.done + s.count;
   } else {
-    // After a long call on AMD's distant cores, a line that was claimed and not written is slow to
-    // write later. So it is refilled with itself.
+    // After a long call on AMD's distant cores, a line that was prefetched for writing and not
+    // written is slow to write later. So it is copied onto itself.
     bool is_long = input->count * input->length * input->element_size > HETRA_SLOT_BYTES;
-    row->refill = is_long && !from->replaced ? row->claim : NULL;
+    row->copy_next = is_long && !from->replaced ? row->write_prefetch : NULL;
   }
 }
 
 static void combine(hetra_flow *flow, hetra_range range, terms *from, char *packed) {
   const hetra_reduction *job = flow->job;
   int64_t size = job->input.element_size;
-  claim(flow, from, range.count * size);
+  prefetch_for_write(flow, from, range.count * size);
   hetra_strip strips[HETRA_MAX_GROUP_SIZE];
   hetra_row_quant quant;
   hetra_row row = job->stages;
   row.sources = strips;
   row.source_count = from->count;
-  row.streams = job->streams && !packed && (flow->whole_rows || !job->stages.gamma.data);
+  row.non_temporal = job->non_temporal && !packed && (flow->whole_rows || !job->stages.gamma.data);
   for (hetra_stretch s = hetra_stretch_first(job->input.length, range.first, range.count); s.count;
        hetra_stretch_next(&s)) {
     int64_t offset = s.done * size;
@@ -259,11 +261,11 @@ static void combine(hetra_flow *flow, hetra_range range, terms *from, char *pack
     }
     row.length = s.count;
     hint(flow, from, s, &row);
-    if (flow->echoes) row.echo = hetra_channel_outbox(flow->channel) + offset;
+    if (flow->norm_to_outbox) row.second_output = hetra_channel_outbox(flow->channel) + offset;
     if (packed) {
       row.sum = (hetra_strip){packed + offset, size};
     } else {
-      aim(flow, s, &row, &quant);
+      bind_outputs(flow, s, &row, &quant);
     }
     if (job->sharded && from->upcoming && row.residual.data) {
       row.upcoming[1] = following(flow, row.residual.data);
@@ -276,8 +278,9 @@ static void sum(hetra_flow *flow, hetra_range range, hetra_range next, char *pac
   const hetra_reduction *job = flow->job;
   const hetra_channel *channel = flow->channel;
   char *sources[HETRA_MAX_GROUP_SIZE];
-  terms from = {sources, channel->size,         NULL, upcoming_input(flow, range),
-                next,    packed || flow->echoes};
+  terms from = {sources, channel->size,
+                NULL,    upcoming_input(flow, range),
+                next,    packed || flow->norm_to_outbox};
   for (int32_t rank = 0; rank < channel->size; rank++) {
     if (rank == channel->rank) {
       sources[rank] = job->mixes ? scratch_of(channel) : NULL;
@@ -328,7 +331,7 @@ void hetra_flow_finish_rows(const hetra_flow *flow, hetra_range range) {
   row.source_count = 1;
   for (int64_t i = range.first / row.length; i < (range.first + range.count) / row.length; i++) {
     row.sum = residual_out(job, i, 0);
-    aim_norm(job, i, &row, &quant);
+    bind_norm_outputs(job, i, &row, &quant);
     job->kernel(&row);
   }
 }
@@ -342,10 +345,12 @@ void hetra_flow_collect(hetra_flow *flow, const hetra_rows *rows, hetra_range ra
     return;
   }
   terms from = {&posted, 1, posted, upcoming_offer(flow, range), next};
-  claim(flow, &from, range.count * size);
+  prefetch_for_write(flow, &from, range.count * size);
   hetra_strip source;
-  hetra_row row = {
-      .dtype = job->stages.dtype, .sources = &source, .source_count = 1, .streams = job->streams};
+  hetra_row row = {.dtype = job->stages.dtype,
+                   .sources = &source,
+                   .source_count = 1,
+                   .non_temporal = job->non_temporal};
   for (hetra_stretch s = hetra_stretch_first(rows->length, range.first, range.count); s.count;
        hetra_stretch_next(&s)) {
     source = (hetra_strip){posted + s.done * size, size};

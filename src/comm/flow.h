@@ -19,8 +19,8 @@ typedef struct hetra_flow {
   int64_t share;   // the most elements that a rank sums in a step
   int64_t grain;   // shares are made of these: whole rows if they can be, else cache lines
   bool whole_rows;
-  bool echoes;     // hetra_flow_sum leaves the norm in the outbox too
-  int64_t staged;  // elements of the next offer that are in the outbox already
+  bool norm_to_outbox;  // hetra_flow_sum leaves the norm in the outbox too
+  int64_t staged;       // elements of the next offer that are in the outbox already
 
   // Elements below `hinted` have a successor, `ahead` further on, that is worth prefetching.
   int64_t ahead, hinted;
@@ -42,7 +42,7 @@ void hetra_flow_offer(hetra_flow *flow, int32_t peer, hetra_range range);
 void hetra_flow_offer_residual(const hetra_flow *flow);
 
 // Takes the lines that hold them, where slots swap.
-void hetra_flow_claim_residual(const hetra_flow *flow);
+void hetra_flow_prefetch_residual(const hetra_flow *flow);
 
 // Posts this rank's offers, and waits for the terms that are offered to it. They take no step if
 // all are lent.

@@ -75,8 +75,8 @@ static int64_t loan_of(const hetra_reduction *job, const hetra_operands *operand
 }
 
 // Not for an output whose lines the call brings into cache anyway.
-static bool is_worth_streaming(const hetra_reduction *job, int64_t bytes) {
-  if (bytes < HETRA_STREAMING_BYTES || job->quant.options.format) return false;
+static bool wants_non_temporal(const hetra_reduction *job, int64_t bytes) {
+  if (bytes < HETRA_NON_TEMPORAL_BYTES || job->quant.options.format) return false;
   if (!job->stages.gamma.data) return job->output.data != job->input.data;
   const char *norm = job->norm_out.data;
   return job->residual_out.data && norm != job->input.data && norm != job->residual_in.data;
@@ -139,7 +139,7 @@ static hetra_status submit(hetra_reduction *job, const hetra_operands *operands,
     hetra_rows_join(&job->output);
   }
   job->loan = loan_of(job, operands, bytes);
-  job->streams = is_worth_streaming(job, bytes);
+  job->non_temporal = wants_non_temporal(job, bytes);
   return hetra_call_submit(&job->call, sizeof *job, operands, stream);
 }
 

@@ -15,10 +15,10 @@ typedef struct hetra_reduction {
   hetra_row_kernel kernel;
   hetra_row stages;  // the options that every row shares
   hetra_rows input, output;
-  bool is_dense;  // the input
-  bool mixes;     // `moe` makes the input, which then has no data
-  int64_t loan;   // where peers read the input in this rank's annex, or HETRA_NOT_A_BUFFER
-  bool streams;   // the last output goes around the caches
+  bool is_dense;      // the input
+  bool mixes;         // `moe` makes the input, which then has no data
+  int64_t loan;       // where peers read the input in this rank's annex, or HETRA_NOT_A_BUFFER
+  bool non_temporal;  // the last output goes around the caches
   bool sharded;
   hetra_moe_rows moe;
   hetra_quant_rows quant;

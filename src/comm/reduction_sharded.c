@@ -111,7 +111,7 @@ static void send_results(const schedule *s, int64_t sent) {
     char *packed = hetra_channel_outbox(channel) + place;
     if (!p->rows) {
       move_scales(&s->flow.job->quant, window, packed, true);
-    } else if (!s->flow.echoes || p != s->planes) {
+    } else if (!s->flow.norm_to_outbox || p != s->planes) {
       hetra_rows_read(p->rows, window.first, window.count, packed);
     }
     hetra_channel_address(channel, HETRA_EVERY_PEER, place, window.count * p->element_size);
@@ -159,7 +159,8 @@ hetra_status hetra_reduce_sharded(hetra_channel *channel, const hetra_reduction 
   hetra_flow_begin(&s.flow, channel, job, channel->size, true);
   s.batch = s.flow.whole_rows ? hetra_min(most, s.flow.share / job->input.length) : 1;
   add_planes(&s, job);
-  s.flow.echoes = s.flow.whole_rows && job->norm_out.data;  // the first plane, which then fits
+  s.flow.norm_to_outbox =
+      s.flow.whole_rows && job->norm_out.data;  // the first plane, which then fits
   for (s.done = 0; s.done < most; s.done += s.batch) {
     HETRA_TRY(sum_batch(&s));
     HETRA_TRY(exchange_results(&s));

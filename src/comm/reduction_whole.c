@@ -17,10 +17,10 @@ static hetra_status one_shot(hetra_flow *flow, hetra_range piece, hetra_range ne
   if (job->sharded) hetra_flow_offer_residual(flow);
   hetra_flow_post_terms(flow);
   HETRA_TRY(hetra_flow_await_terms(flow));
-  if (job->sharded && !job->owned.count) hetra_flow_claim_residual(flow);
+  if (job->sharded && !job->owned.count) hetra_flow_prefetch_residual(flow);
   hetra_flow_sum(flow, piece, next);
   // The owner reads less than its peer, so it has time to fetch the lines for another such call.
-  if (job->sharded && job->owned.count) hetra_flow_claim_residual(flow);
+  if (job->sharded && job->owned.count) hetra_flow_prefetch_residual(flow);
   return HETRA_OK;
 }
 

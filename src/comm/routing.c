@@ -135,14 +135,15 @@ static void combine(const cursor *c, hetra_strip to, hetra_strip own, int64_t do
             ? own
             : (hetra_strip){cell_from(c, rank) + done * j->element_size, j->element_size};
   }
-  j->kernel(&(hetra_row){
-      .dtype = j->call.description.dtype,
-      .combiner = j->call.description.combiner,
-      .length = count,
-      .sources = sources,
-      .source_count = channel->size,
-      .sum = to,
-      .claim = hetra_channel_swaps_slots(channel) ? sources[1 - channel->rank].data : NULL});
+  j->kernel(&(hetra_row){.dtype = j->call.description.dtype,
+                         .combiner = j->call.description.combiner,
+                         .length = count,
+                         .sources = sources,
+                         .source_count = channel->size,
+                         .sum = to,
+                         .write_prefetch = hetra_channel_swaps_slots(channel)
+                                               ? sources[1 - channel->rank].data
+                                               : NULL});
 }
 
 // Takes this rank's own piece to the output, alone or combined. The two views' rows may end at

@@ -59,17 +59,17 @@ typedef struct hetra_row {
   const hetra_row_mixture *mixture;
 
   // Copies that cost least during the arithmetic. Each is packed, and may be NULL.
-  const char *refill;  // replaces `claim` once that has been read, and may be it; needs `sum`
-  char *echo;          // gets the norm too, and may be `claim`; needs `norm`
+  const char *copy_next;  // overwrites `write_prefetch` once that is read; may be it; needs `sum`
+  char *second_output;    // gets the norm too, and may be `write_prefetch`; needs `norm`
 
   // Hints that keep the memory system busy meanwhile. Each may be NULL.
-  char *claim;              // a packed source that another core wrote and this one will overwrite
+  char *write_prefetch;     // a packed source that another core wrote and this one will overwrite
   const char *upcoming[2];  // as many bytes as a source, which the caller will read soon
-  // The norm, or without one the sum, may go around the caches. The caller then fences its stores.
-  bool streams;
+  // The norm, or without one the sum, may bypass the caches. The caller then fences its stores.
+  bool non_temporal;
 } hetra_row;
 
-// The kernel fetches `claim` this many bytes ahead, so the caller fetches the start.
-#define HETRA_CLAIM_DISTANCE 1024
+// The kernel prefetches `write_prefetch` this many bytes ahead; the caller prefetches the start.
+#define HETRA_WRITE_PREFETCH_DISTANCE 1024
 
 #endif

@@ -86,7 +86,7 @@ hetra_status hetra_copy(const hetra_view *input, const hetra_view *output, hetra
   HETRA_TRY(hetra_check_copy(input, output));
   HETRA_TRY(hetra_operands_use(&operands, &stream));
   if (operands.list[0].extent.count == 0) return HETRA_OK;
-  const hetra_kernel kernel = {HETRA_KERNEL_COPY, {input, output}};
+  const hetra_kernel kernel = {HETRA_KERNEL_COPY, .copy = {.input = input, .output = output}};
   if (across || !hetra_has_kernel(stream, kernel.kind)) {
     return copy_without_kernel(&kernel, &operands, stream);
   }

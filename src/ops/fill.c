@@ -31,7 +31,7 @@ hetra_status hetra_fill(double value, const hetra_view *output, hetra_stream *st
   hetra_operands operands;
   operands.count = 0;
   HETRA_TRY(hetra_operands_add(&operands, "output", output, HETRA_WRITE));
-  hetra_kernel kernel = {.kind = HETRA_KERNEL_FILL, .operands = {output}};
+  hetra_kernel kernel = {.kind = HETRA_KERNEL_FILL, .generate.output = output};
   hetra_status status;
   WITH_IEEE_MODE(status = encode(output->dtype, value, &kernel.with.fill));
   return status == HETRA_OK ? hetra_launch(&kernel, &operands, stream) : status;

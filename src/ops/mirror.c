@@ -113,8 +113,8 @@ static hetra_status transfer_packed(const hetra_mirror *mirror, hetra_copy_kind 
   for (int32_t i = 0; i < packed.rank; i++) {
     if (packed.strides[i] == 0) packed.shape[i] = original.shape[i] = 1;
   }
-  const hetra_kernel gather = {HETRA_KERNEL_COPY, {&original, &packed}};
-  const hetra_kernel scatter = {HETRA_KERNEL_COPY, {&packed, &original}};
+  const hetra_kernel gather = {HETRA_KERNEL_COPY, .copy = {.input = &original, .output = &packed}};
+  const hetra_kernel scatter = {HETRA_KERNEL_COPY, .copy = {.input = &packed, .output = &original}};
   bool to_host = kind == HETRA_COPY_DEVICE_TO_HOST;
   if (to_host) HETRA_TRY(hetra_queue_kernel(stream, &gather));
   HETRA_TRY(copy_bytes(stream, kind, scratch->data, scratch->offset, data, offset, mirror->size));

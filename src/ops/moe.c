@@ -57,8 +57,11 @@ hetra_status hetra_moe_combine(const hetra_moe *moe, const hetra_view *output,
     return HETRA_INVALID("output is %s but " RESULT " is %s", hetra_view_describe(output).text,
                          hetra_view_describe(&x).text);
   }
-  hetra_kernel kernel = {
-      .kind = HETRA_KERNEL_MOE,
-      .operands = {output, ours.experts, ours.index_map, ours.weights, ours.addend}};
+  hetra_kernel kernel = {.kind = HETRA_KERNEL_MOE,
+                         .moe = {.output = output,
+                                 .experts = ours.experts,
+                                 .index_map = ours.index_map,
+                                 .weights = ours.weights,
+                                 .addend = ours.addend}};
   return hetra_launch(&kernel, &operands, stream);
 }

@@ -68,9 +68,12 @@ hetra_status hetra_add_rms_norm(const hetra_view *input, const hetra_norm *norm,
   hetra_norm ours;
   HETRA_TRY(hetra_check_input(input, &operands));
   HETRA_TRY(hetra_check_norm(norm, &operands, &ours));
-  hetra_kernel kernel = {
-      .kind = HETRA_KERNEL_ADD_RMS_NORM,
-      .operands = {input, ours.residual_in, ours.gamma, ours.residual_out, ours.norm_out},
-      .with.norm = {ours.eps, ours.weight_bias}};
+  hetra_kernel kernel = {.kind = HETRA_KERNEL_ADD_RMS_NORM,
+                         .norm = {.input = input,
+                                  .residual_in = ours.residual_in,
+                                  .gamma = ours.gamma,
+                                  .residual_out = ours.residual_out,
+                                  .norm_out = ours.norm_out},
+                         .with.norm = {ours.eps, ours.weight_bias}};
   return hetra_launch(&kernel, &operands, stream);
 }

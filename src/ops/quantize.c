@@ -204,10 +204,12 @@ hetra_status hetra_quantize(const hetra_view *input, const hetra_quant *quant,
   hetra_checked_quant checked;
   HETRA_TRY(hetra_check_input(input, &operands));
   HETRA_TRY(hetra_check_quant(quant, input, &operands, &checked));
-  hetra_kernel kernel = {
-      .kind = HETRA_KERNEL_QUANTIZE,
-      .operands = {input, checked.quant_out, checked.scale_out, checked.scale_factor},
-      .with.norm.quantizer = checked.options};
+  hetra_kernel kernel = {.kind = HETRA_KERNEL_QUANTIZE,
+                         .quantize = {.input = input,
+                                      .quant_out = checked.quant_out,
+                                      .scale_out = checked.scale_out,
+                                      .scale_factor = checked.scale_factor},
+                         .with.norm.quantizer = checked.options};
   return hetra_launch(&kernel, &operands, stream);
 }
 
@@ -220,10 +222,15 @@ hetra_status hetra_add_rms_norm_quantize(const hetra_view *input, const hetra_no
   HETRA_TRY(hetra_check_norm_of(&(hetra_norm_rules){input, input, .quantised = true}, norm,
                                 &operands, &ours));
   HETRA_TRY(hetra_check_quant(quant, input, &operands, &checked));
-  hetra_kernel kernel = {
-      .kind = HETRA_KERNEL_FUSED_NORM,
-      .operands = {input, ours.residual_in, ours.gamma, ours.residual_out, ours.norm_out,
-                   checked.quant_out, checked.scale_out, checked.scale_factor},
-      .with.norm = {ours.eps, ours.weight_bias, checked.options}};
+  hetra_kernel kernel = {.kind = HETRA_KERNEL_FUSED_NORM,
+                         .norm = {.input = input,
+                                  .residual_in = ours.residual_in,
+                                  .gamma = ours.gamma,
+                                  .residual_out = ours.residual_out,
+                                  .norm_out = ours.norm_out,
+                                  .quant_out = checked.quant_out,
+                                  .scale_out = checked.scale_out,
+                                  .scale_factor = checked.scale_factor},
+                         .with.norm = {ours.eps, ours.weight_bias, checked.options}};
   return hetra_launch(&kernel, &operands, stream);
 }

@@ -53,7 +53,7 @@ hetra_status hetra_random_uniform(hetra_generator *generator, float low, float h
                                   const hetra_view *output, hetra_stream *stream) {
   hetra_operands operands;
   HETRA_TRY(check_float_output(output, &operands));
-  hetra_kernel kernel = {.kind = HETRA_KERNEL_UNIFORM, .operands = {output}};
+  hetra_kernel kernel = {.kind = HETRA_KERNEL_UNIFORM, .generate.output = output};
   hetra_status status;
   WITH_IEEE_MODE(status = plan_uniform(output->dtype, low, high, &kernel.with.draw));
   return status == HETRA_OK ? launch_draw(generator, &kernel, &operands, stream) : status;
@@ -68,7 +68,7 @@ hetra_status hetra_random_normal(hetra_generator *generator, float mean, float d
     return HETRA_INVALID("deviation is %g; it must be finite and not negative", (double)deviation);
   }
   hetra_kernel kernel = {.kind = HETRA_KERNEL_NORMAL,
-                         .operands = {output},
+                         .generate.output = output,
                          .with.draw.from.normal = {mean, deviation}};
   return launch_draw(generator, &kernel, &operands, stream);
 }
@@ -92,7 +92,7 @@ hetra_status hetra_random_integers(hetra_generator *generator, int64_t low, int6
   HETRA_TRY(hetra_operands_add(&operands, "output", output, HETRA_WRITE));
   HETRA_TRY(check_integers(output->dtype, low, high));
   hetra_kernel kernel = {.kind = HETRA_KERNEL_INTEGERS,
-                         .operands = {output},
+                         .generate.output = output,
                          .with.draw.from.integers = {low, high - low}};
   return launch_draw(generator, &kernel, &operands, stream);
 }
@@ -120,7 +120,8 @@ hetra_status hetra_dropout(hetra_generator *generator, float probability, const 
   HETRA_TRY(hetra_check_input(input, &operands));
   HETRA_TRY(hetra_operands_add_like_first(&operands, "output", output, HETRA_WRITE));
   if (mask) HETRA_TRY(check_mask(mask, &operands));
-  hetra_kernel kernel = {.kind = HETRA_KERNEL_DROPOUT, .operands = {input, output, mask}};
+  hetra_kernel kernel = {.kind = HETRA_KERNEL_DROPOUT,
+                         .dropout = {.input = input, .output = output, .mask = mask}};
   hetra_status status;
   WITH_IEEE_MODE(status = plan_dropout(probability, &kernel.with.draw));
   return status == HETRA_OK ? launch_draw(generator, &kernel, &operands, stream) : status;

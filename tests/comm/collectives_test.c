@@ -139,8 +139,8 @@ TEST_ON_EACH_ISA(the_cpus_reduce_kernel_combines_its_terms_in_order) {
       *(uint32_t *)to = (uint32_t)contribution(t.dtype, i / COUNT, i % COUNT);
     }
     hetra_term terms[] = {{others}, {NULL}, {others, 2 * sizeof *others}};
-    hetra_kernel kernel = {
-        HETRA_KERNEL_REDUCE, {&input.view, &output.view}, .with.reduce = t.combiner, terms, TERMS};
+    hetra_kernel kernel = {HETRA_KERNEL_REDUCE, .reduce = {&input.view, &output.view},
+                           .with.reduce = t.combiner, terms, TERMS};
     gate closed = 0;
     block_until_open(stream, &closed);
     assert_ok(hetra_queue_kernel(stream, &kernel));

@@ -42,7 +42,7 @@ TEST(a_view_too_large_for_one_grid_is_covered_once) {
   for (int misaligned = 0; misaligned < 2; misaligned++) {
     int64_t length = (INT64_C(5) << 33) + 3;
     hetra_view line = hetra_view_1d(memory + misaligned, HETRA_U8, length);
-    record seen = plan((hetra_kernel){HETRA_KERNEL_FILL, {&line}});
+    record seen = plan((hetra_kernel){HETRA_KERNEL_FILL, .generate = {&line}});
     assert_int_equal(seen.count, misaligned ? 41 : 3);
     assert_int_equal(seen.elements, length);
     assert_int_equal(seen.end, length);
@@ -52,7 +52,7 @@ TEST(a_view_too_large_for_one_grid_is_covered_once) {
 TEST(the_shortest_dimensions_are_those_left_to_the_host) {
   hetra_view view = hetra_view_dense(memory, HETRA_F32, 6, (int64_t[]){90, 2, 80, 3, 70, 5});
   for (int i = 4; i >= 0; i--) view.strides[i] = view.strides[i + 1] * 100;
-  record seen = plan((hetra_kernel){HETRA_KERNEL_FILL, {&view}});
+  record seen = plan((hetra_kernel){HETRA_KERNEL_FILL, .generate = {&view}});
   assert_int_equal(seen.count, 2 * 3);
   assert_int_equal(seen.elements, 90 * 2 * 80 * 3 * 70 * 5);
 }
@@ -61,7 +61,7 @@ static hetra_gpu_launch plan_norm(char *data, int64_t tokens, int64_t length) {
   hetra_view rows = hetra_view_2d(data, HETRA_BF16, tokens, length);
   hetra_view gamma = hetra_view_1d(memory, HETRA_BF16, length);
   record seen =
-      plan((hetra_kernel){HETRA_KERNEL_ADD_RMS_NORM, {&rows, &rows, &gamma, &rows, &rows}});
+      plan((hetra_kernel){HETRA_KERNEL_ADD_RMS_NORM, .norm = {&rows, &rows, &gamma, &rows, &rows}});
   assert_int_equal(seen.count, 1);
   assert_int_equal(seen.last.groups, tokens);
   return seen.last;
@@ -84,7 +84,7 @@ TEST(a_models_rows_take_the_wide_kernel_and_a_group_that_follows_their_length) {
 TEST(what_a_device_cannot_do_is_refused_before_any_launch) {
   record seen = {0};
   hetra_view line = hetra_view_1d(memory, HETRA_F64, 4);
-  hetra_kernel kernel = {HETRA_KERNEL_REDUCE, {&line, &line}};
+  hetra_kernel kernel = {HETRA_KERNEL_REDUCE, .reduce = {&line, &line}};
   assert_fails(hetra_gpu_plan(&target, &kernel, &seen, NULL), HETRA_ERROR_UNSUPPORTED,
                "reduce in f64");
   line.dtype = HETRA_F32;
@@ -94,7 +94,7 @@ TEST(what_a_device_cannot_do_is_refused_before_any_launch) {
   kernel.term_count = 65;
   assert_fails(hetra_gpu_plan(&target, &kernel, &seen, NULL), HETRA_ERROR_UNSUPPORTED, "65 terms");
   line.shape[0] = INT64_C(1) << 31;
-  kernel = (hetra_kernel){HETRA_KERNEL_ADD_RMS_NORM, {&line, NULL, &line, NULL, &line}};
+  kernel = (hetra_kernel){HETRA_KERNEL_ADD_RMS_NORM, .norm = {&line, NULL, &line, NULL, &line}};
   assert_fails(hetra_gpu_plan(&target, &kernel, &seen, NULL), HETRA_ERROR_UNSUPPORTED,
                "2147483648");
   assert_int_equal(seen.count, 0);

@@ -114,7 +114,7 @@ static void compare(hetra_kernel kernel, hetra_view *rows) {
   kernel.terms = ours;
   REQUIRE(hetra_driver_of(hetra_cpu(0))->table.kernel_launch(NULL, &kernel) == HETRA_OK);
   kernel.terms = theirs;
-  if (shifts) kernel.operands[2] = shifts;
+  if (shifts) kernel.reduce.shifts = shifts;
   for (int i = 0; i < HETRA_MAX_KERNEL_OPERANDS; i++)
     kernel.operands[i] = on_device(kernel.operands[i]);
   REQUIRE(hetra_gpu_plan(&target, &kernel, queue, NULL) == HETRA_OK);
@@ -137,15 +137,18 @@ static void compare(hetra_kernel kernel, hetra_view *rows) {
 // ---- Cases
 
 static void move_elements(hetra_dtype dtype, int64_t length) {
-  compare((hetra_kernel){HETRA_KERNEL_FILL, {output(dtype, 2, length)}, .with.fill = 0x3c01}, NULL);
-  compare((hetra_kernel){HETRA_KERNEL_COPY, {input(dtype, 2, length), output(dtype, 2, length)}},
+  compare((hetra_kernel){HETRA_KERNEL_FILL, .generate = {output(dtype, 2, length)},
+                         .with.fill = 0x3c01},
           NULL);
-  compare(
-      (hetra_kernel){HETRA_KERNEL_COPY, {input(dtype, 1, length), output(HETRA_E4M3, 1, length)}},
-      NULL);
-  compare(
-      (hetra_kernel){HETRA_KERNEL_COPY, {input(HETRA_E5M2, 1, length), output(dtype, 1, length)}},
-      NULL);
+  compare((hetra_kernel){HETRA_KERNEL_COPY,
+                         .copy = {input(dtype, 2, length), output(dtype, 2, length)}},
+          NULL);
+  compare((hetra_kernel){HETRA_KERNEL_COPY,
+                         .copy = {input(dtype, 1, length), output(HETRA_E4M3, 1, length)}},
+          NULL);
+  compare((hetra_kernel){HETRA_KERNEL_COPY,
+                         .copy = {input(HETRA_E5M2, 1, length), output(dtype, 1, length)}},
+          NULL);
 }
 
 static void draw(hetra_dtype dtype, int64_t length) {
@@ -153,39 +156,39 @@ static void draw(hetra_dtype dtype, int64_t length) {
                    normal = {2, 8, .from.normal = {1, 2}};
   const hetra_draw whole = {3, 0, .from.integers = {-5, 50}},
                    dropout = {4, 0, .from.dropout = {0.5F, 2}};
-  compare((hetra_kernel){HETRA_KERNEL_UNIFORM, {output(dtype, 1, length)}, .with.draw = uniform},
+  compare((hetra_kernel){HETRA_KERNEL_UNIFORM, .generate = {output(dtype, 1, length)},
+                         .with.draw = uniform},
           NULL);
-  compare(
-      (hetra_kernel){HETRA_KERNEL_NORMAL, {transposed(output(dtype, 5, 3))}, .with.draw = normal},
-      NULL);
-  compare(
-      (hetra_kernel){
-          HETRA_KERNEL_INTEGERS, {output(HETRA_I8 + dtype, 1, length)}, .with.draw = whole},
-      NULL);
+  compare((hetra_kernel){HETRA_KERNEL_NORMAL, .generate = {transposed(output(dtype, 5, 3))},
+                         .with.draw = normal},
+          NULL);
+  compare((hetra_kernel){HETRA_KERNEL_INTEGERS, .generate = {output(HETRA_I8 + dtype, 1, length)},
+                         .with.draw = whole},
+          NULL);
   compare((hetra_kernel){HETRA_KERNEL_DROPOUT,
-                         {input(dtype, 1, length), output(dtype, 1, length),
-                          output(HETRA_BOOL, 1, length)},
+                         .dropout = {input(dtype, 1, length), output(dtype, 1, length),
+                                     output(HETRA_BOOL, 1, length)},
                          .with.draw = dropout},
           NULL);
 }
 
 static void reduce(hetra_dtype dtype, int64_t length, hetra_operator combiner, int terms) {
   compare((hetra_kernel){HETRA_KERNEL_REDUCE,
-                         {input(dtype, 1, length), output(dtype, 1, length)},
+                         .reduce = {input(dtype, 1, length), output(dtype, 1, length)},
                          .with.reduce = combiner},
           input(dtype, terms, length));
 }
 
 static void mix(hetra_dtype dtype, int64_t length) {
-  compare((hetra_kernel){HETRA_KERNEL_MOE,
-                         {output(dtype, 2, length), input(dtype, 3, length),
-                          integers(HETRA_I32, 2, 5, -1, 3), input(dtype, 2, 5),
-                          input(dtype, 2, length)}},
-          NULL);
+  compare(
+      (hetra_kernel){HETRA_KERNEL_MOE, .moe = {output(dtype, 2, length), input(dtype, 3, length),
+                                               integers(HETRA_I32, 2, 5, -1, 3), input(dtype, 2, 5),
+                                               input(dtype, 2, length)}},
+      NULL);
   hetra_view *experts = input(dtype, 5, 2 * length);
   REQUIRE(hetra_view_reshape(experts, 3, (int64_t[]){5, 2, length}, experts) == HETRA_OK);
   compare((hetra_kernel){HETRA_KERNEL_MOE,
-                         {output(dtype, 2, length), experts, NULL, input(HETRA_F32, 5, 2)}},
+                         .moe = {output(dtype, 2, length), experts, NULL, input(HETRA_F32, 5, 2)}},
           NULL);
 }
 
@@ -200,11 +203,12 @@ static void fuse(hetra_dtype dtype, int64_t rows, int64_t length, hetra_quantize
   hetra_quant_buffer codes, scales;
   REQUIRE(hetra_quant_buffers(&whole, &options, &codes, &scales) == HETRA_OK);
   compare((hetra_kernel){HETRA_KERNEL_FUSED_NORM,
-                         {input(dtype, rows, length), input(dtype, rows, length),
-                          input(dtype, 1, length), output(dtype, rows, length),
-                          output(dtype, rows, length), output(HETRA_U8, rows, codes.view.shape[1]),
-                          scales.bytes ? integers(HETRA_U8, 1, scales.bytes, 1, 9) : NULL,
-                          integers(HETRA_F32, 1, 1, 2, 5), output(dtype, rows, length)},
+                         .norm = {input(dtype, rows, length), input(dtype, rows, length),
+                                  input(dtype, 1, length), output(dtype, rows, length),
+                                  output(dtype, rows, length),
+                                  output(HETRA_U8, rows, codes.view.shape[1]),
+                                  scales.bytes ? integers(HETRA_U8, 1, scales.bytes, 1, 9) : NULL,
+                                  integers(HETRA_F32, 1, 1, 2, 5), output(dtype, rows, length)},
                          .with.norm = {1e-5F, 1, quantizer}},
           terms ? input(dtype, terms, rows * length) : NULL);
 }
@@ -227,7 +231,7 @@ static void sweep(void) {
     fuse(dtype, 2, 48, quantizers[dtype], 3);
   }
   compare((hetra_kernel){HETRA_KERNEL_COPY,
-                         {transposed(input(HETRA_F16, 33, 17)), output(HETRA_F16, 17, 33)}},
+                         .copy = {transposed(input(HETRA_F16, 33, 17)), output(HETRA_F16, 17, 33)}},
           NULL);
   fuse(HETRA_F16, 1, 21, quantizers[4], HETRA_GPU_TERMS);
   reduce(HETRA_F64, 6, HETRA_MINIMUM, 3);

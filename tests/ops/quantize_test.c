@@ -270,14 +270,13 @@ static void check_fused_kernel(hetra_quant kind, recipe from, bool replaces_resi
                                 {buffer_element(&others, (2 * from.tokens + t) * from.hidden)}};
     hetra_kernel kernel = {
         HETRA_KERNEL_FUSED_NORM,
-        {&rows[0], &rows[1], &call->gamma.view, from.no_residual_out ? NULL : &rows[2], NULL,
-         &rows[3], &out->scale_out, NULL, &rows[4]},
+        .norm = {&rows[0], &rows[1], &call->gamma.view, from.no_residual_out ? NULL : &rows[2],
+                 NULL, &rows[3], &out->scale_out, NULL, &rows[4]},
         .with.norm = {call->norm.eps,
                       0,
                       {kind.format, kind.layout, kind.scale_value, kind.group_size, t,
                        from.tokens}},
-        terms,
-        3};
+        terms, 3};
     assert_ok(hetra_driver_of(hetra_cpu(0))->table.kernel_launch(NULL, &kernel));
   }
   assert_buffer_holds("sum_out", total, call->expected_sum);

@@ -144,7 +144,7 @@ static char *element_of(void *stream, const hetra_view *view, int64_t index) {
 }
 
 static hetra_status kernel_launch(void *stream, const hetra_kernel *kernel) {
-  const hetra_view *from = kernel->operands[0], *to = kernel->operands[1];
+  const hetra_view *from = kernel->copy.input, *to = kernel->copy.output;
   assert_true(kernel->kind == HETRA_KERNEL_COPY && from->dtype == to->dtype);
   remote.kernels++;
   int64_t count;
@@ -208,13 +208,13 @@ static hetra_status run_kernel(void *argument) {
     queued->views[i].device = hetra_cpu(0);
     kernel->operands[i] = &queued->views[i];
   }
-  bool has_shifts = kernel->kind == HETRA_KERNEL_REDUCE && kernel->operands[2];
+  bool has_shifts = kernel->kind == HETRA_KERNEL_REDUCE && kernel->reduce.shifts;
   for (int32_t i = 0; i < kernel->term_count; i++) {
     queued->terms[i].data = start_of(queued, queued->terms[i].data);
     if (has_shifts)
       queued->terms[i].offset += ((int64_t *)hetra_view_address(&queued->views[2]))[i];
   }
-  if (has_shifts) kernel->operands[2] = NULL;
+  if (has_shifts) kernel->reduce.shifts = NULL;
   kernel->terms = queued->terms;
   return hetra_driver_of(hetra_cpu(0))->table.kernel_launch(NULL, kernel);
 }

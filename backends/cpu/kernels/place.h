@@ -78,11 +78,12 @@ HETRA_INLINE void copy_block(hetra_dtype dtype, char *to, const char *from) {
   }
 }
 
-HETRA_INLINE bool can_stream(hetra_strip to) { return (uintptr_t)to.data % 64 == 0; }
+HETRA_INLINE bool is_line_aligned(hetra_strip to) { return (uintptr_t)to.data % 64 == 0; }
 
-// The same for a value that will not be read again soon.
-HETRA_INLINE void put_last(hetra_dtype dtype, hetra_strip to, place at, block value, bool streams) {
-  if (!at.direct || !streams) {
+// Stores a block that will not be read again soon: past the caches, if `non_temporal`.
+HETRA_INLINE void put_last(hetra_dtype dtype, hetra_strip to, place at, block value,
+                           bool non_temporal) {
+  if (!at.direct || !non_temporal) {
     put(dtype, to, at, value);
     return;
   }

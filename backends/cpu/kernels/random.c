@@ -98,11 +98,10 @@ static void fill_integers(const hetra_isa *isa, const hetra_draw *draw, const op
   deliver(to, at, packed);
 }
 
-// `operands` are the input, the output and, if `masked`, the mask.
-static void drop_out(const hetra_isa *isa, const hetra_draw *draw, const operand *operands,
-                     bool masked, piece at) {
+// `mask` may be NULL.
+static void drop_out(const hetra_isa *isa, const hetra_draw *draw, const operand *from,
+                     const operand *to, const operand *mask, piece at) {
   alignas(64) char values[PIECE * 4], widened[PIECE * 4], kept[PIECE];
-  const operand *from = operands;
   const char *input = destination(from, at, values);
   if (input == values) {
     memset(values, 0, (size_t)(at.padded * from->rows.element_size));
@@ -111,23 +110,26 @@ static void drop_out(const hetra_isa *isa, const hetra_draw *draw, const operand
   isa->cast(HETRA_F32, widened, from->dtype, input, at.padded);
   make_words(isa, draw, at, values);
   isa->dropout(draw, values, widened, kept, at.padded);
-  deliver_f32(isa, &operands[1], at, values);
-  if (masked) deliver(&operands[2], at, kept);
+  deliver_f32(isa, to, at, values);
+  if (mask) deliver(mask, at, kept);
 }
 
 void hetra_cpu_draw(const hetra_isa *isa, const hetra_kernel *kernel) {
-  operand operands[3];
-  describe(kernel->operands[0], &operands[0]);
-  for (int i = 1; i < 3 && kernel->operands[i]; i++) describe(kernel->operands[i], &operands[i]);
-  int64_t total = operands[0].rows.count * operands[0].rows.length;
+  bool is_dropout = kernel->kind == HETRA_KERNEL_DROPOUT;
+  bool masked = is_dropout && kernel->dropout.mask;
+  operand input, output, mask;
+  describe(is_dropout ? kernel->dropout.output : kernel->generate.output, &output);
+  if (is_dropout) describe(kernel->dropout.input, &input);
+  if (masked) describe(kernel->dropout.mask, &mask);
+  int64_t total = output.rows.count * output.rows.length;
   for (piece at = {0}; (at.count = hetra_min(PIECE, total - at.first)) > 0; at.first += at.count) {
     at.padded = hetra_round_up(at.count, HETRA_DRAW_GRAIN);
-    if (kernel->kind == HETRA_KERNEL_DROPOUT) {
-      drop_out(isa, &kernel->with.draw, operands, kernel->operands[2], at);
+    if (is_dropout) {
+      drop_out(isa, &kernel->with.draw, &input, &output, masked ? &mask : NULL, at);
     } else if (kernel->kind == HETRA_KERNEL_INTEGERS) {
-      fill_integers(isa, &kernel->with.draw, operands, at);
+      fill_integers(isa, &kernel->with.draw, &output, at);
     } else {
-      fill_floats(isa, kernel, operands, at);
+      fill_floats(isa, kernel, &output, at);
     }
   }
 }

@@ -155,7 +155,9 @@ HETRA_INLINE void span_write(const span *at, hetra_strip to, chunk *total, chunk
 HETRA_INLINE void span_prefetch(const span *at, const hetra_row *row) {
   uintptr_t first = (uintptr_t)(at->first * at->size), bytes = (uintptr_t)(at->count * at->size);
   for (uintptr_t offset = first; offset < first + bytes; offset += 64) {
-    if (row->claim) hetra_prefetch_to_write((uintptr_t)row->claim + offset + HETRA_CLAIM_DISTANCE);
+    if (row->write_prefetch)
+      hetra_prefetch_to_write((uintptr_t)row->write_prefetch + offset +
+                              HETRA_WRITE_PREFETCH_DISTANCE);
     if (row->upcoming[0]) hetra_prefetch((uintptr_t)row->upcoming[0] + offset);
   }
 }
@@ -193,7 +195,7 @@ static void any_row(const hetra_row *row) {
   } else {
     WITH_IEEE_MODE(reduce_row(row));
   }
-  refill_rest(row, 0, row->length * hetra_dtype_size(row->dtype));
+  copy_next_tail(row, 0, row->length * hetra_dtype_size(row->dtype));
 }
 
 #endif

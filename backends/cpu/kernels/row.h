@@ -21,8 +21,8 @@ typedef struct form {
 typedef struct pipeline {
   hetra_row row;
   hetra_strip first, second;
-  uintptr_t claim, upcoming[2];
-  bool streams;
+  uintptr_t write_prefetch, upcoming[2];
+  bool non_temporal;
 } pipeline;
 
 HETRA_INLINE block sum_block(form f, const pipeline *p, place at, block squares) {
@@ -38,7 +38,7 @@ HETRA_INLINE block sum_block(form f, const pipeline *p, place at, block squares)
   block sum = f.residual ? block_add(value, get(f.dtype, p->row.residual, at)) : value;
   if (f.total) put(f.dtype, p->row.total, at, value);
   if (!f.norm) {
-    put_last(f.dtype, p->row.sum, at, sum, p->streams);
+    put_last(f.dtype, p->row.sum, at, sum, p->non_temporal);
     return squares;
   }
   value = f.no_sum ? block_round(f.dtype, sum) : put(f.dtype, p->row.sum, at, sum);
@@ -49,23 +49,23 @@ HETRA_INLINE block sum_directly(form f, const pipeline *p, int64_t length) {
   block squares = block_splat(0);
   FOR_DIRECT (at, length) {
     FOR_LINES (offset, f.dtype, at) {
-      hetra_prefetch_to_write(p->claim + offset + HETRA_CLAIM_DISTANCE);
+      hetra_prefetch_to_write(p->write_prefetch + offset + HETRA_WRITE_PREFETCH_DISTANCE);
       // With a norm this is left to the second pass, which would otherwise leave memory idle.
       if (!f.norm) hetra_prefetch(p->upcoming[0] + offset);
     }
     squares = sum_block(f, p, at, squares);
-    if (p->row.refill) {
+    if (p->row.copy_next) {
       int64_t offset = at.first * size_of(f.dtype);
-      copy_block(f.dtype, p->row.claim + offset, p->row.refill + offset);
+      copy_block(f.dtype, p->row.write_prefetch + offset, p->row.copy_next + offset);
     }
   }
   return squares;
 }
 
-// Whatever sum_directly did not reach.
-HETRA_INLINE void refill_rest(const hetra_row *row, int64_t done, int64_t bytes) {
-  if (row->refill && done < bytes) {
-    memmove(row->claim + done, row->refill + done, (size_t)(bytes - done));
+// Copies the part of `copy_next` that sum_directly did not reach.
+HETRA_INLINE void copy_next_tail(const hetra_row *row, int64_t done, int64_t bytes) {
+  if (row->copy_next && done < bytes) {
+    memmove(row->write_prefetch + done, row->copy_next + done, (size_t)(bytes - done));
   }
 }
 
@@ -82,7 +82,7 @@ HETRA_INLINE block sum_row(form f, const pipeline *p, int64_t direct) {
     squares = sum_directly(f, p, direct);
   }
   FOR_TILED (at, direct, p->row.length) squares = sum_block(f, p, at, squares);
-  refill_rest(&p->row, direct * size_of(f.dtype), p->row.length * size_of(f.dtype));
+  copy_next_tail(&p->row, direct * size_of(f.dtype), p->row.length * size_of(f.dtype));
   return squares;
 }
 
@@ -94,8 +94,9 @@ HETRA_INLINE void scale_block(hetra_dtype dtype, bool wide_gamma, const pipeline
                     : get(dtype, p->row.gamma, at);
   block value = block_multiply(get(dtype, p->row.sum, at), inverse);
   value = block_multiply(value, block_add(bias, gamma));
-  put_last(dtype, p->row.norm, at, value, p->streams);
-  if (p->row.echo) put(dtype, (hetra_strip){p->row.echo, size_of(dtype)}, at, value);
+  put_last(dtype, p->row.norm, at, value, p->non_temporal);
+  if (p->row.second_output)
+    put(dtype, (hetra_strip){p->row.second_output, size_of(dtype)}, at, value);
 }
 
 HETRA_INLINE void scale_row(hetra_dtype dtype, bool wide_gamma, const pipeline *p, int64_t direct,
@@ -129,9 +130,9 @@ HETRA_INLINE pipeline pipeline_of(const hetra_row *row) {
   return (pipeline){*row,
                     row->sources[0],
                     row->sources[row->source_count > 1],
-                    hint_of(row, row->claim),
+                    hint_of(row, row->write_prefetch),
                     {hint_of(row, row->upcoming[0]), hint_of(row, row->upcoming[1])},
-                    row->streams && can_stream(row->norm.data ? row->norm : row->sum)};
+                    row->non_temporal && is_line_aligned(row->norm.data ? row->norm : row->sum)};
 }
 
 HETRA_INLINE float sum_pass_in(hetra_dtype dtype, const hetra_row *row) {
@@ -234,18 +235,18 @@ static void copy_row(const hetra_row *row) {
   int64_t bytes = row->length * size_of(row->dtype), whole = bytes / (4 * BLOCK) * (4 * BLOCK);
   sum_directly((form){HETRA_F32, 1, false, false}, &p, whole / 4);
   memcpy(row->sum.data + whole, p.first.data + whole, (size_t)(bytes - whole));
-  refill_rest(row, whole, bytes);
+  copy_next_tail(row, whole, bytes);
 }
 
 static void row_kernel(const hetra_row *row) {
   if (row->source_count > 1 || row->residual.data || row->norm.data || row->total.data ||
       row->quant || row->mixture) {
     WITH_IEEE_MODE(run_row(row));
-  } else if ((row->claim || row->streams) && direct_length(row->dtype, row)) {
+  } else if ((row->write_prefetch || row->non_temporal) && direct_length(row->dtype, row)) {
     copy_row(row);
   } else {
     hetra_strip_copy(row->sum, row->sources[0], row->length, size_of(row->dtype));
-    refill_rest(row, 0, row->length * size_of(row->dtype));
+    copy_next_tail(row, 0, row->length * size_of(row->dtype));
   }
 }
 

@@ -51,8 +51,8 @@ static hetra_status combine(const route *r, const hetra_round *round, hetra_rang
                            .with.reduce = r->routing->description.combiner,
                            .terms = round->terms,
                            .term_count = relay->size}};
-  hetra_piecework_add(&work, 0, &own, HETRA_READ);
-  hetra_piecework_add_rows(&work, 1, output, elements, 0, HETRA_WRITE);
+  hetra_piecework_add(&work, HETRA_OPERAND(reduce.input), &own, HETRA_READ);
+  hetra_piecework_add_rows(&work, HETRA_OPERAND(reduce.output), output, elements, 0, HETRA_WRITE);
   return hetra_piecework_launch(&work);
 }
 

@@ -41,7 +41,11 @@ typedef struct hetra_piecework {
   } pieces[HETRA_MAX_KERNEL_OPERANDS];
 } hetra_piecework;
 
-// Each sets an operand, unless the view is NULL. The kernel's first comes first.
+// The slot of a named operand, such as norm.gamma.
+#define HETRA_OPERAND(name) \
+  (int)((offsetof(hetra_kernel, name) - offsetof(hetra_kernel, operands)) / sizeof(void *))
+
+// Each sets an operand, unless the view is NULL. Add the kernel's first operand first.
 void hetra_piecework_add(hetra_piecework *work, int slot, const hetra_view *view,
                          hetra_access access);
 // Of the indices in `range` along one dimension.

@@ -48,15 +48,16 @@ static hetra_status produce(const flow *f, hetra_range elements, hetra_term plac
   hetra_range tokens = {elements.first / f->columns, elements.count / f->columns};
   hetra_view output = packed(f, place, elements);
   hetra_piecework work = {f->relay.stream, {HETRA_KERNEL_MOE}};
-  hetra_piecework_add(&work, 0, &output, HETRA_WRITE);
+  hetra_piecework_add(&work, HETRA_OPERAND(moe.output), &output, HETRA_WRITE);
   if (moe->index_map) {
-    hetra_piecework_add(&work, 1, moe->experts, HETRA_READ);
+    hetra_piecework_add(&work, HETRA_OPERAND(moe.experts), moe->experts, HETRA_READ);
   } else {
-    hetra_piecework_add_slice(&work, 1, moe->experts, 1, tokens);
+    hetra_piecework_add_slice(&work, HETRA_OPERAND(moe.experts), moe->experts, 1, tokens);
   }
-  hetra_piecework_add_slice(&work, 2, moe->index_map, 0, tokens);
-  hetra_piecework_add_slice(&work, 3, moe->weights, moe->index_map ? 0 : 1, tokens);
-  hetra_piecework_add_slice(&work, 4, moe->addend, 0, tokens);
+  hetra_piecework_add_slice(&work, HETRA_OPERAND(moe.index_map), moe->index_map, 0, tokens);
+  hetra_piecework_add_slice(&work, HETRA_OPERAND(moe.weights), moe->weights, moe->index_map ? 0 : 1,
+                            tokens);
+  hetra_piecework_add_slice(&work, HETRA_OPERAND(moe.addend), moe->addend, 0, tokens);
   return hetra_piecework_launch(&work);
 }
 
@@ -73,31 +74,34 @@ static void begin(const flow *f, hetra_piecework *work, hetra_kernel_kind kind, 
     work->kernel.with.norm.weight_bias = f->call->norm.weight_bias;
   }
   hetra_view view = packed(f, input, elements);
-  hetra_piecework_add(work, 0, &view, HETRA_READ);
+  hetra_piecework_add(work, 0, &view, HETRA_READ);  // each of these kinds has its input first
 }
 
-// Operands 1 to 3 of the norm.
 static void add_residuals(const flow *f, hetra_piecework *work, hetra_range elements) {
   const hetra_norm *norm = &f->call->norm;
   elements.first -= f->call->owned.first * f->columns;
-  hetra_piecework_add_rows(work, 1, norm->residual_in, elements, f->columns, HETRA_READ);
-  hetra_piecework_add(work, 2, norm->gamma, HETRA_READ);
-  hetra_piecework_add_rows(work, 3, norm->residual_out, elements, f->columns, HETRA_WRITE);
+  hetra_piecework_add_rows(work, HETRA_OPERAND(norm.residual_in), norm->residual_in, elements,
+                           f->columns, HETRA_READ);
+  hetra_piecework_add(work, HETRA_OPERAND(norm.gamma), norm->gamma, HETRA_READ);
+  hetra_piecework_add_rows(work, HETRA_OPERAND(norm.residual_out), norm->residual_out, elements,
+                           f->columns, HETRA_WRITE);
 }
 
-// Three operands, from `slot`.
-static void add_quantizer(const flow *f, hetra_piecework *work, int slot, hetra_range elements) {
+static void add_quantizer(const flow *f, hetra_piecework *work, hetra_range elements) {
   const hetra_checked_quant *quant = &f->call->quant;
   if (!quant->options.format) return;
   int64_t first = elements.first / f->columns, length = hetra_view_row_length(quant->quant_out);
   work->kernel.with.norm.quantizer = quant->options;
   work->kernel.with.norm.quantizer.first_token = first;
-  hetra_piecework_add_rows(work, slot, quant->quant_out,
+  bool alone = work->kernel.kind == HETRA_KERNEL_QUANTIZE;
+#define SLOT(name) (alone ? HETRA_OPERAND(quantize.name) : HETRA_OPERAND(norm.name))
+  hetra_piecework_add_rows(work, SLOT(quant_out), quant->quant_out,
                            (hetra_range){first * length, elements.count / f->columns * length},
                            length, HETRA_WRITE);
-  hetra_piecework_add(work, slot + 1, quant->scale_out, HETRA_WRITE);
+  hetra_piecework_add(work, SLOT(scale_out), quant->scale_out, HETRA_WRITE);
   work->operands.list[work->operands.count - 1].partly |= quant->scale_out != NULL;
-  hetra_piecework_add(work, slot + 2, quant->scale_factor, HETRA_READ);
+  hetra_piecework_add(work, SLOT(scale_factor), quant->scale_factor, HETRA_READ);
+#undef SLOT
 }
 
 // From the terms of `round`, or else from their sum in `input`, to every output.
@@ -110,14 +114,17 @@ static hetra_status finish(const flow *f, hetra_term input, const hetra_round *r
   }
   if (!call->norm.gamma) {
     begin(f, &work, HETRA_KERNEL_REDUCE, input, round, elements);
-    hetra_piecework_add_rows(&work, 1, call->output, elements, f->columns, HETRA_WRITE);
+    hetra_piecework_add_rows(&work, HETRA_OPERAND(reduce.output), call->output, elements,
+                             f->columns, HETRA_WRITE);
     return hetra_piecework_launch(&work);
   }
   begin(f, &work, HETRA_KERNEL_FUSED_NORM, input, round, elements);
   add_residuals(f, &work, elements);
-  hetra_piecework_add_rows(&work, 4, call->norm.norm_out, elements, f->columns, HETRA_WRITE);
-  add_quantizer(f, &work, 5, elements);
-  hetra_piecework_add_rows(&work, 8, call->output, elements, f->columns, HETRA_WRITE);
+  hetra_piecework_add_rows(&work, HETRA_OPERAND(norm.norm_out), call->norm.norm_out, elements,
+                           f->columns, HETRA_WRITE);
+  add_quantizer(f, &work, elements);
+  hetra_piecework_add_rows(&work, HETRA_OPERAND(norm.sum_out), call->output, elements, f->columns,
+                           HETRA_WRITE);
   return hetra_piecework_launch(&work);
 }
 
@@ -128,8 +135,9 @@ static hetra_status sum(const flow *f, const hetra_round *round, hetra_term own,
   hetra_piecework work;
   hetra_view output = packed(f, hetra_relay_outbox(&f->relay, 0), elements);
   begin(f, &work, HETRA_KERNEL_REDUCE, own, round, elements);
-  hetra_piecework_add(&work, 1, &output, HETRA_WRITE);
-  hetra_piecework_add(&work, 2, round->has_loans ? &round->shifts : NULL, HETRA_READ);
+  hetra_piecework_add(&work, HETRA_OPERAND(reduce.output), &output, HETRA_WRITE);
+  hetra_piecework_add(&work, HETRA_OPERAND(reduce.shifts), round->has_loans ? &round->shifts : NULL,
+                      HETRA_READ);
   return hetra_piecework_launch(&work);
 }
 
@@ -140,7 +148,7 @@ static hetra_status normalise(const flow *f, hetra_term sums, hetra_range elemen
   hetra_view output = packed(f, hetra_relay_outbox(&f->relay, 0), elements);
   begin(f, &work, HETRA_KERNEL_FUSED_NORM, sums, NULL, elements);
   add_residuals(f, &work, elements);
-  hetra_piecework_add(&work, 4, &output, HETRA_WRITE);
+  hetra_piecework_add(&work, HETRA_OPERAND(norm.norm_out), &output, HETRA_WRITE);
   return hetra_piecework_launch(&work);
 }
 
@@ -150,7 +158,7 @@ static hetra_status deliver_norm(const flow *f, hetra_term norm, hetra_range ele
   if (!elements.count || !f->call->quant.options.format) return HETRA_OK;
   hetra_piecework work;
   begin(f, &work, HETRA_KERNEL_QUANTIZE, norm, NULL, elements);
-  add_quantizer(f, &work, 1, elements);
+  add_quantizer(f, &work, elements);
   return hetra_piecework_launch(&work);
 }
 

@@ -103,11 +103,11 @@ static hetra_status event_elapsed(void *start, void *end, double *milliseconds) 
 static hetra_status kernel_launch(void *stream, const hetra_kernel *kernel) {
   if (!(sound->kernels >> kernel->kind & 1)) return HETRA_OK;
   hetra_kernel changed = *kernel;
-  hetra_view output = *kernel->operands[0];
+  hetra_view output = *kernel->generate.output;
   if (is("fill_ignores_strides") && output.rank && output.strides[output.rank - 1] > 1) {
     output.strides[output.rank - 1] = 1;
   }
-  changed.operands[0] = &output;
+  changed.generate.output = &output;
   return sound->kernel_launch(stream, &changed);
 }
 
