@@ -1,9 +1,9 @@
 """Compares the library's ABI with the recorded one, or records it.
 
 abidiff reads types from debug information, which a release build lacks, and which would describe
-the insides of each handle too. So it is given a stand-in: the library's own soname, symbols and
+the insides of each handle too. So it is given a stub library: the library's own soname, symbols and
 versions, as empty functions with the headers' prototypes. Every public type and constant is
-reachable from one of the stand-in's variables, whether or not a function mentions it.
+reachable from one of the stub's variables, whether or not a function mentions it.
 """
 
 import argparse
@@ -23,8 +23,8 @@ NEEDLESS = r"(?m)^ +| (visibility='default'|binding='global'|access='public'|man
 ABIDIFF_FAILED = 0b11  # the bits of its status that mean an error rather than a difference
 
 BROKEN = """\
-abi: this breaks programs that were built for the recorded ABI. Undo it, or raise
-HETRA_VERSION_MAJOR, which changes the soname, and run `make record-abi BREAKING=1`.
+abi: this breaks programs that were built for the recorded ABI. If users gain by it, put the upgrade
+step in CHANGELOG.md and run `make record-abi BREAKING=1`. Otherwise undo it.
 """
 UNRECORDED = """\
 abi: this is compatible, but not recorded. If the version in hetra/version.h has been released,
@@ -64,7 +64,7 @@ def define_variables(headers: str) -> list[str]:
 
 
 def describe(library: Path, include: Path, folder: Path) -> tuple[str, str]:
-    """abidw's description of the stand-in, and the version node of the headers' release."""
+    """abidw's description of the stub, and the version node of the headers' release."""
     lines = [f"#include <hetra/{path.name}>" for path in sorted(include.glob("hetra/*.h"))]
     source = folder / "hetra.c"
     source.write_text("\n".join(lines))
@@ -81,9 +81,9 @@ def describe(library: Path, include: Path, folder: Path) -> tuple[str, str]:
             print(f"{node} {{ {names}}};", file=script)
     (soname,) = re.findall(r"\(SONAME\).*\[(.+)\]", run("readelf", "--dynamic", library))
     linking = f"-Wl,-soname,{soname},--version-script,versions"
-    run(*gcc, "-g", "-shared", "-fPIC", "-nostdlib", linking, "-o", "stand-in", cwd=folder)
+    run(*gcc, "-g", "-shared", "-fPIC", "-nostdlib", linking, "-o", "stub", cwd=folder)
     release = re.findall(r"#define HETRA_VERSION_M(?:AJ|IN)OR (\d+)", headers)
-    description = run("abidw", *PORTABLE, folder / "stand-in")
+    description = run("abidw", *PORTABLE, folder / "stub")
     return re.sub(NEEDLESS, "", description), "HETRA_" + ".".join(release)
 
 
@@ -133,7 +133,7 @@ def abidiff(record: Path, now: ElementTree.Element, option: str) -> str:
 
 
 def compare(description: str, node: str, record: Path) -> tuple[str, str]:
-    """The changes that a release may not make, and all changes."""
+    """The changes that break programs, and all changes."""
     now, recorded = ElementTree.fromstring(description), ElementTree.parse(record).getroot()
     changes = abidiff(record, now, "--harmless")
     forget_growth(now, recorded)

@@ -23,16 +23,6 @@
 #define HETRA_MUST_CHECK __attribute__((warn_unused_result))
 #define HETRA_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 
-// Goes before a declaration that still works but has a successor, so that each use draws a warning:
-//   HETRA_DEPRECATED("0.2", "use hetra_copy") HETRA_CALL hetra_status hetra_move(...);
-// A program silences them by defining HETRA_ALLOW_DEPRECATED.
-#ifdef HETRA_ALLOW_DEPRECATED
-#define HETRA_DEPRECATED(since, advice)
-#else
-#define HETRA_DEPRECATED(since, advice) \
-  __attribute__((deprecated("since Hetra " since ": " advice)))
-#endif
-
 // An exported function that returns a status.
 #define HETRA_CALL HETRA_API HETRA_MUST_CHECK
 

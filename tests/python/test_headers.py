@@ -16,22 +16,6 @@ def compile_text(text, language, *flags):
     return subprocess.run([*command, "-"], input=text, capture_output=True, text=True, check=False)
 
 
-DEPRECATED = """
-#include <hetra/hetra.h>
-HETRA_DEPRECATED("0.2", "use hetra_copy") HETRA_CALL hetra_status hetra_move(void);
-"""
-USE = "hetra_status use(void) { return hetra_move(); }\n"
-
-
-@each_language
-def test_a_use_of_deprecated_api_warns_with_advice_unless_allowed(language):
-    assert compile_text(DEPRECATED, language).returncode == 0
-    used = compile_text(DEPRECATED + USE, language)
-    assert used.returncode != 0
-    assert "deprecated: since Hetra 0.2: use hetra_copy" in used.stderr
-    assert compile_text(DEPRECATED + USE, language, "-DHETRA_ALLOW_DEPRECATED").returncode == 0
-
-
 @each_language
 def test_the_scope_macros_compile(language):
     kinds = ["AUTOCAST_GUARD", "CASTS", "INPUT_GUARD"]
