@@ -17,12 +17,12 @@ add_executable(hetra_cli
   bench/reference.c
   bench/sweep.c
   ${check_sources}
-  launch/keeper.c
+  launch/supervisor.c
   launch/launch.c
   launch/placement.c
   launch/processes.c
   launch/rank.c
-  launch/relay.c)
+  launch/forwarder.c)
 target_include_directories(hetra_cli PRIVATE .)
 target_link_libraries(hetra_cli PRIVATE hetra::hetra Threads::Threads m)
 hetra_warnings(hetra_cli)

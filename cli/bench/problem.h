@@ -17,7 +17,7 @@ typedef struct problem {
   int64_t tokens, hidden;  // of one rank's input
   uint64_t seed;
   void *memory;
-  // Those that the collective does not use are empty.
+  // Views that the collective does not use are empty.
   hetra_view input, output, residual_in, residual_out, gamma;
   hetra_view own_part;                     // of an all-gather's output
   hetra_view experts, index_map, weights;  // with them, the input is the shared expert's output

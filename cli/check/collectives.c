@@ -136,7 +136,7 @@ static twin begin(member *self, int64_t length) {
   twin data = new_twin_of_numbers(self->device, HETRA_F32, line_of(length));
   regroup(self);
   use_workspace(self, NULL, 1);
-  meet(self);
+  plain_barrier(self);
   return data;
 }
 
@@ -162,7 +162,7 @@ static void desert(member *self) {
   for (int aborts = 0; aborts < 2; aborts++) {
     twin data = begin(self, 64);
     hetra_status made = self->rank == 1 ? HETRA_OK : queue_sum(self, &data);
-    meet(self);
+    plain_barrier(self);
     if (self->rank != 1) {
       expect_failure(self, made, aborts ? HETRA_ERROR_ABORTED : HETRA_ERROR_PEER_LEFT, "rank 1");
     } else if (aborts) {
@@ -170,7 +170,7 @@ static void desert(member *self) {
     } else {
       hetra_group_close(self->group);
     }
-    meet(self);
+    plain_barrier(self);
   }
 }
 
@@ -184,7 +184,7 @@ static void stay_away(member *self) {
   must(hetra_stream_synchronize(self->streams[DEVICE]));
   regroup_with_short_timeout(self);
   if (self->rank == 0) expect_failure(self, queue_sum(self, &data), HETRA_ERROR_TIMEOUT, "rank 1");
-  meet(self);
+  plain_barrier(self);
 }
 
 static void a_rank_that_never_calls_is_a_timeout(hetra_device device) {
@@ -197,7 +197,7 @@ static void lose_a_rank(member *self) {
   must(hetra_stream_synchronize(self->streams[DEVICE]));
   if (self->rank == 1) queue_gate(self->streams[DEVICE]);
   for (int i = 0; i < 3; i++) must(queue_sum(self, &data));
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 1) die(self);
   expect_failure(self, HETRA_OK, HETRA_ERROR_PEER_DIED, "rank 1");
 }

@@ -52,7 +52,8 @@ bool holds_dtype(hetra_device device, hetra_dtype dtype);
   for (hetra_dtype dtype = HETRA_F32; dtype <= HETRA_BF16; dtype++) \
     if (holds_dtype(device, dtype))
 
-// Both hold the same random bytes; or, within the view, random numbers between -4 and 4.
+// A twin's two sides hold the same random bytes. A twin of numbers has values from -4 to 4 in its
+// view.
 twin new_twin(hetra_device device, hetra_dtype dtype, layout shape);
 twin new_twin_of_numbers(hetra_device device, hetra_dtype dtype, layout shape);
 

@@ -9,38 +9,38 @@
 
 #include "clock.h"
 
-// A rank's process finds the roster at the descriptor that this names.
-#define ROSTER_VARIABLE "HETRA_CHECK_ROSTER"
+// A rank's process finds the control block at the descriptor that this names.
+#define CONTROL_BLOCK_VARIABLE "HETRA_CHECK_CONTROL_BLOCK"
 
-typedef struct roster {
+typedef struct control_block {
   hetra_group_id id;
-  atomic_int seated, arrivals, deaths;
+  atomic_int next_rank, arrivals, deaths;
   atomic_bool is_slow;
-} roster;
+} control_block;
 
-void meet(member *self) {
-  int everyone = ++self->meetings * self->size;
-  for (self->roster->arrivals++; self->roster->arrivals < everyone;) usleep(200);
+void plain_barrier(member *self) {
+  int everyone = ++self->barriers * self->size;
+  for (self->control->arrivals++; self->control->arrivals < everyone;) usleep(200);
 }
 
 // A timeout of 0 is the usual one.
-static hetra_status form_anew(member *self, double timeout_seconds) {
+static hetra_status create_group(member *self, double timeout_seconds) {
   for (side where = DEVICE; where <= HOST; where++) {
     hetra_workspace_release(self->workspaces[where]);
     self->workspaces[where] = NULL;
   }
   hetra_group_release(self->group);
   self->group = NULL;
-  if (self->rank == 0) must(hetra_group_id_create(&self->roster->id));
-  meet(self);
+  if (self->rank == 0) must(hetra_group_id_create(&self->control->id));
+  plain_barrier(self);
   hetra_group_options options = {sizeof options, .timeout_seconds = timeout_seconds};
-  HETRA_TRY(hetra_group_create_with_id(&self->roster->id, self->rank, self->size, &options,
+  HETRA_TRY(hetra_group_create_with_id(&self->control->id, self->rank, self->size, &options,
                                        &self->group));
   HETRA_TRY(hetra_workspace_create(self->group, NULL, &self->workspaces[DEVICE]));
   return hetra_workspace_create(self->group, NULL, &self->workspaces[HOST]);
 }
 
-void regroup(member *self) { must(form_anew(self, 0)); }
+void regroup(member *self) { must(create_group(self, 0)); }
 
 static hetra_status replace_workspace(member *self, const char *backend, int64_t tokens) {
   hetra_workspace_release(self->workspaces[DEVICE]);
@@ -56,12 +56,12 @@ void use_workspace(member *self, const char *backend, int64_t tokens) {
 
 // A timeout also covers setting up, so a machine too busy for the first gets a longer one.
 void regroup_with_short_timeout(member *self) {
-  hetra_status status = form_anew(self, 2);
+  hetra_status status = create_group(self, 2);
   if (status == HETRA_OK) status = replace_workspace(self, NULL, 1);
-  if (status != HETRA_OK) self->roster->is_slow = true;
-  meet(self);
-  if (!self->roster->is_slow) return;
-  must(form_anew(self, 10));
+  if (status != HETRA_OK) self->control->is_slow = true;
+  plain_barrier(self);
+  if (!self->control->is_slow) return;
+  must(create_group(self, 10));
   use_workspace(self, NULL, 1);
 }
 
@@ -75,39 +75,39 @@ void on_each_workspace(member *self, int64_t tokens, rank_body body) {
   body(self);
 }
 
-static member new_member(hetra_device device, int32_t rank, int32_t size, roster *shared) {
+static member new_member(hetra_device device, int32_t rank, int32_t size, control_block *shared) {
   work_stream(device);  // which the first to ask makes
   return (member){device, rank, size, .streams = {new_stream(device), new_stream(hetra_cpu(0))},
-                  .roster = shared};
+                  .control = shared};
 }
 
 // ---- Threads
 
-typedef struct errand {
+typedef struct rank_start {
   member *self;
   rank_body body;
-} errand;
+} rank_start;
 
-static void *run_errand(void *argument) {
-  const errand *given = argument;
+static void *run_rank(void *argument) {
+  const rank_start *given = argument;
   given->body(given->self);
   return NULL;
 }
 
 void on_every_rank(member *all, rank_body body) {
   pthread_t threads[MOST_RANKS];
-  errand errands[MOST_RANKS];
+  rank_start starts[MOST_RANKS];
   int32_t size = all->size;
   for (int32_t i = 0; i < size; i++) {
-    errands[i] = (errand){&all[i], body};
-    expect(pthread_create(&threads[i], NULL, run_errand, &errands[i]) == 0, "no thread for a rank");
+    starts[i] = (rank_start){&all[i], body};
+    expect(pthread_create(&threads[i], NULL, run_rank, &starts[i]) == 0, "no thread for a rank");
   }
   for (int32_t i = 0; i < size; i++) pthread_join(threads[i], NULL);
 }
 
 member *new_ranks(hetra_device device, int32_t size) {
   member *all = allocate(sizeof(member) * (size_t)size);
-  roster *shared = allocate(sizeof *shared);
+  control_block *shared = allocate(sizeof *shared);
   for (int32_t i = 0; i < size; i++) all[i] = new_member(device, i, size, shared);
   on_every_rank(all, regroup);
   return all;
@@ -117,30 +117,31 @@ member *new_ranks(hetra_device device, int32_t size) {
 
 static const char *check_name;
 
-static roster *map_roster(int descriptor) {
-  void *memory = mmap(NULL, sizeof(roster), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-  expect(memory != MAP_FAILED, "the ranks' roster cannot be mapped");
+static control_block *map_control_block(int descriptor) {
+  void *memory =
+      mmap(NULL, sizeof(control_block), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  expect(memory != MAP_FAILED, "the ranks' control block cannot be mapped");
   return memory;
 }
 
 static void supervise(member *self) {
   result seen = run_isolated(hetra_device_label(self->device).text, check_name, NEVER);
   if (seen.outcome == SKIPPED) skip("%s", seen.reason);
-  bool meant = strstr(seen.reason, "with signal 9") && self->roster->deaths-- > 0;
+  bool meant = strstr(seen.reason, "with signal 9") && self->control->deaths-- > 0;
   expect(seen.outcome == PASSED || meant, "in a rank's process, %s", seen.reason);
 }
 
 void die(member *self) {
-  self->roster->deaths++;
+  self->control->deaths++;
   raise(SIGKILL);
   abort();
 }
 
 void in_processes(hetra_device device, int32_t size, const char *name, rank_body body) {
-  const char *inherited = getenv(ROSTER_VARIABLE);
+  const char *inherited = getenv(CONTROL_BLOCK_VARIABLE);
   if (inherited) {
-    roster *shared = map_roster((int)strtol(inherited, NULL, 10));
-    member self = new_member(device, shared->seated++, size, shared);
+    control_block *shared = map_control_block((int)strtol(inherited, NULL, 10));
+    member self = new_member(device, shared->next_rank++, size, shared);
     regroup(&self);
     body(&self);
     // A peer may still be reading this rank's memory.
@@ -148,12 +149,13 @@ void in_processes(hetra_device device, int32_t size, const char *name, rank_body
     return;
   }
   int descriptor = memfd_create("hetra-check", 0);
-  expect(descriptor >= 0 && ftruncate(descriptor, sizeof(roster)) == 0, "no memory for a roster");
+  expect(descriptor >= 0 && ftruncate(descriptor, sizeof(control_block)) == 0,
+         "no memory for a control block");
   char text[16];
   snprintf(text, sizeof text, "%d", descriptor);
-  setenv(ROSTER_VARIABLE, text, true);
+  setenv(CONTROL_BLOCK_VARIABLE, text, true);
   check_name = name;
-  member all[MOST_RANKS] = {{device, 0, size, .roster = map_roster(descriptor)}};
+  member all[MOST_RANKS] = {{device, 0, size, .control = map_control_block(descriptor)}};
   for (int32_t i = 1; i < size; i++) all[i] = all[0];
   on_every_rank(all, supervise);
 }

@@ -12,8 +12,8 @@ typedef struct member {
   hetra_group *group;
   hetra_workspace *workspaces[2];  // by side
   hetra_stream *streams[2];
-  struct roster *roster;
-  int meetings;
+  struct control_block *control;
+  int barriers;
 } member;
 
 typedef void (*rank_body)(member *self);
@@ -29,13 +29,13 @@ void in_processes(hetra_device device, int32_t size, const char *name, rank_body
 // Ends this rank's process at once, which is not the check's failure.
 _Noreturn void die(member *self);
 
-// A barrier that owes nothing to the library.
-void meet(member *self);
+// A barrier that does not use the library.
+void plain_barrier(member *self);
 
 // Collective. Leaves the group for a new one.
 void regroup(member *self);
 
-// The same with a timeout of seconds, and with the device's workspace made for one token.
+// Like regroup, with a timeout of a few seconds and with the device's workspace made for one token.
 void regroup_with_short_timeout(member *self);
 
 // Collective. Replaces the device's workspace with one for `tokens` of 1024 f32.

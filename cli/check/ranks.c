@@ -213,7 +213,7 @@ static void alternate_streams(member *self) {
   }
   // Memory that has to be pinned may wait for the whole device, so that is done beforehand.
   for (int held = 0; held < 2; held++) {
-    meet(self);
+    plain_barrier(self);
     gate *shut = held ? queue_gate(streams[0]) : NULL;
     for (int i = 0; i < CALLS; i++) {
       queue_sum(self, &inputs[i].device, i + held * CALLS, &outputs[i], streams[i % 2]);

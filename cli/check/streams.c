@@ -83,14 +83,14 @@ static void a_blocked_stream_holds_up_no_other(hetra_device device) {
   must(hetra_stream_synchronize(blocked));
 }
 
-typedef struct parcel {
+typedef struct payload {
   atomic_int *finishes;
   hetra_status expected;
   unsigned char filling[HETRA_MAX_TASK_ARGUMENT - 16];
-} parcel;
+} payload;
 
-static hetra_status inspect_parcel(void *argument) {
-  const parcel *received = argument;
+static hetra_status inspect_payload(void *argument) {
+  const payload *received = argument;
   expect((uintptr_t)argument % 16 == 0, "a task's argument is not aligned to 16 bytes");
   for (size_t i = 0; i < sizeof received->filling; i++) {
     expect(received->filling[i] == i % 251, "a task's argument was not copied whole");
@@ -98,20 +98,20 @@ static hetra_status inspect_parcel(void *argument) {
   return HETRA_OK;
 }
 
-static void finish_parcel(void *argument, hetra_status outcome) {
-  const parcel *received = argument;
+static void finish_payload(void *argument, hetra_status outcome) {
+  const payload *received = argument;
   expect(outcome == received->expected, "a task finished with \"%s\" instead of \"%s\"",
          hetra_status_name(outcome), hetra_status_name(received->expected));
   ++*received->finishes;
 }
 
-static atomic_int *queue_parcel(hetra_stream *stream, hetra_status expected) {
-  static _Alignas(16) parcel sent;
+static atomic_int *queue_payload(hetra_stream *stream, hetra_status expected) {
+  static _Alignas(16) payload sent;
   atomic_int *finishes = allocate(sizeof *finishes);
-  sent = (parcel){finishes, expected, {0}};
+  sent = (payload){finishes, expected, {0}};
   for (size_t i = 0; i < sizeof sent.filling; i++) sent.filling[i] = (unsigned char)(i % 251);
-  must(
-      hetra_stream_submit(stream, (hetra_task){inspect_parcel, finish_parcel}, &sent, sizeof sent));
+  must(hetra_stream_submit(stream, (hetra_task){inspect_payload, finish_payload}, &sent,
+                           sizeof sent));
   memset(sent.filling, 0, sizeof sent.filling);
   return finishes;
 }
@@ -119,7 +119,7 @@ static atomic_int *queue_parcel(hetra_stream *stream, hetra_status expected) {
 static void a_task_is_copied_and_finished_once(hetra_device device) {
   hetra_stream *stream = new_stream(device);
   gate *shut = queue_gate(stream);
-  atomic_int *finishes = queue_parcel(stream, HETRA_OK);
+  atomic_int *finishes = queue_payload(stream, HETRA_OK);
   open_gate(shut);
   must(hetra_stream_synchronize(stream));
   expect(*finishes == 1, "a task was finished %d times", *finishes);
@@ -130,7 +130,7 @@ static void a_failure_sticks_and_skips_later_work(hetra_device device) {
   gate *shut = queue_gate(stream);
   queue_failure(stream);
   const atomic_bool *ran = queue_flag(stream);
-  atomic_int *finishes = queue_parcel(stream, FAILURE);
+  atomic_int *finishes = queue_payload(stream, FAILURE);
   open_gate(shut);
   bool idle;
   must_fail(hetra_stream_synchronize(stream), FAILURE, FAILURE_WORDS);

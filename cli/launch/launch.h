@@ -1,8 +1,8 @@
 // Starts a job's ranks on this host and sees it to its end.
 //
-//   launcher    stays in the caller's process group; hears signals and relays output
-//     keeper    leads a new session; starts, watches and ends the ranks, and adopts their orphans
-//       ranks   each leads a process group
+//   launcher      stays in the caller's process group; receives signals and forwards output
+//     supervisor  leads a new session; starts, watches and ends the ranks, and adopts their orphans
+//       ranks     each leads a process group
 //
 // With two processes, either can be killed outright and the other ends the job. The new session
 // keeps the terminal's Ctrl-C from reaching a rank both directly and through the launcher.

@@ -19,7 +19,7 @@ typedef struct placement {
 // affinity mask cannot be read, they are unbound too, and it returns false with errno set.
 bool placement_plan(int ranks, placement *places);
 
-// Both act on the calling process, and return an errno or 0.
+// Binding acts on the calling process, and returns an errno or 0.
 int placement_bind_cpus(const placement *place);
 int placement_bind_memory(const placement *place);
 

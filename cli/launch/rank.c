@@ -74,10 +74,10 @@ static bool set_streams(int rank, int output, int errors) {
          dup2(errors, STDERR_FILENO) >= 0;
 }
 
-static void join_job(pid_t keeper) {
+static void join_job(pid_t supervisor) {
   setpgid(0, 0);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (getppid() != keeper) _exit(EXIT_FAILURE);
+  if (getppid() != supervisor) _exit(EXIT_FAILURE);
   sigset_t none;
   sigemptyset(&none);
   pthread_sigmask(SIG_SETMASK, &none, NULL);
@@ -92,9 +92,9 @@ pid_t rank_start(const launch_options *options, int rank, const placement *place
   *report = (rank_report){0};
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) return -1;
-  pid_t keeper = getpid(), child = fork();
+  pid_t supervisor = getpid(), child = fork();
   if (child == 0) {
-    join_job(keeper);
+    join_job(supervisor);
     report->cpu_error = placement_bind_cpus(place);
     if (!report->cpu_error) report->memory_error = placement_bind_memory(place);
     send_report(ends[1], report);

@@ -27,7 +27,7 @@ HETRA_CALL hetra_status hetra_checkpoint_create(const hetra_invocation *invocati
 HETRA_CALL hetra_status hetra_checkpoint_recompute(const hetra_checkpoint *checkpoint,
                                                    hetra_tensor **outputs);
 
-// Both accept NULL.
+// Retain and release accept NULL.
 HETRA_API hetra_checkpoint *hetra_checkpoint_retain(hetra_checkpoint *checkpoint);
 HETRA_API void hetra_checkpoint_release(hetra_checkpoint *checkpoint);
 

@@ -24,9 +24,9 @@ HETRA_API void hetra_clique_destroy(hetra_clique *clique);
 HETRA_API hetra_group *hetra_clique_group(const hetra_clique *clique, int32_t rank);
 HETRA_API hetra_workspace *hetra_clique_workspace(const hetra_clique *clique, int32_t rank);
 
-// These make every rank's call, and each array has an entry for each rank. A rank's part runs in
-// the order of its stream, which other ranks may share; so it blocks if that is the inline one. A
-// NULL stream, or NULL for all, is the current one of the rank's device.
+// A clique's collectives make every rank's call, and each array has an entry for each rank. A
+// rank's part runs in the order of its stream, which other ranks may share; so it blocks if that is
+// the inline one. A NULL stream, or NULL for all, is the current one of the rank's device.
 //
 // If any rank's argument is refused, the ranks' calls differ, or an output overlaps another rank's
 // operands, none is made. A call made while another thread is inside one is refused with

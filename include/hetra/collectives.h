@@ -63,7 +63,8 @@ HETRA_CALL hetra_status hetra_all_reduce(hetra_group *group, const hetra_view *i
                                          const hetra_view *output, hetra_operator combiner,
                                          hetra_stream *stream);
 
-// The same, for the root alone. The others' `output` is ignored, and may be NULL.
+// An all-reduce whose result only the root gets. The other ranks' `output` is ignored, and may be
+// NULL.
 HETRA_CALL hetra_status hetra_reduce(hetra_group *group, const hetra_view *input,
                                      const hetra_view *output, hetra_operator combiner,
                                      int32_t root, hetra_stream *stream);
@@ -83,7 +84,7 @@ HETRA_CALL hetra_status hetra_reduce_scatter_uneven(hetra_group *group, const he
 // A collective on `parent` that blocks. Ranks that pass one color, from 0 up, form an independent
 // group in the order of their keys, and of their ranks where keys are equal. The caller owns one
 // reference to it; with HETRA_NO_COLOR it gets NULL. `options` default to the parent's. They are
-// read only once the parent's part is over, so a bad one fails the forming of that color's group.
+// read only once the parent's part is over, so a bad one fails the creation of that color's group.
 HETRA_CALL hetra_status hetra_group_split(hetra_group *parent, int32_t color, int32_t key,
                                           const hetra_group_options *options, hetra_group **group);
 

@@ -23,7 +23,7 @@ enum {
 // The caller owns one reference. The event takes the device of its first record.
 HETRA_CALL hetra_status hetra_event_create(uint32_t flags, hetra_event **event);
 
-// Both accept NULL.
+// Retain and release accept NULL.
 HETRA_API hetra_event *hetra_event_retain(hetra_event *event);
 HETRA_API void hetra_event_release(hetra_event *event);
 

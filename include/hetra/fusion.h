@@ -53,9 +53,9 @@ typedef enum hetra_pattern {
   HETRA_PATTERN_RESIDUAL_RMS_NORM_FP4 = 3,
   HETRA_PATTERN_RESIDUAL_RMS_NORM_OUT_FP8 = 4,
   HETRA_PATTERN_RESIDUAL_RMS_NORM_OUT_FP4 = 5,
-  // These two quantise to NVFP4 if there is a quant with a quant_out or a scale_out. The first
-  // needs weights and an addend, and writes output and residual_out if they are there. The second
-  // needs an index map.
+  // The MoE patterns quantise to NVFP4 if there is a quant with a quant_out or a scale_out.
+  // REDUCTION needs weights and an addend, and writes output and residual_out if they are there.
+  // FINALIZE needs an index map.
   HETRA_PATTERN_MOE_REDUCTION_RESIDUAL_RMS_NORM = 6,
   HETRA_PATTERN_MOE_FINALIZE_RESIDUAL_RMS_NORM = 7,
   HETRA_PATTERN_RESIDUAL_RMS_NORM_GROUP_FP8 = 8,

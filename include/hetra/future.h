@@ -17,14 +17,13 @@ HETRA_BEGIN_DECLARATIONS
 
 typedef struct hetra_future hetra_future;
 
-// Both keep a reference to `value`, and the caller owns one to the future.
-// This one has finished already.
+// A future that has finished already. It keeps a reference to `value`; the caller owns the future.
 HETRA_CALL hetra_status hetra_future_resolved(hetra_tensor *value, hetra_future **future);
-// This one finishes with the work queued so far on `stream`. Does not block.
+// Like hetra_future_resolved, but finishes with the work queued so far on `stream`. Does not block.
 HETRA_CALL hetra_status hetra_future_record(hetra_tensor *value, hetra_stream *stream,
                                             hetra_future **future);
 
-// Both accept NULL.
+// Retain and release accept NULL.
 HETRA_API hetra_future *hetra_future_retain(hetra_future *future);
 HETRA_API void hetra_future_release(hetra_future *future);
 
@@ -72,7 +71,7 @@ HETRA_CALL hetra_status hetra_future_table_take(hetra_future_table *table, int64
 HETRA_CALL hetra_status hetra_future_table_wait(hetra_future_table *table, int64_t id,
                                                 hetra_stream *stream, hetra_tensor **value);
 
-// These accept NULL, and an id that is not there.
+// Remove, clear and count accept a NULL table, and remove accepts an id that is not there.
 HETRA_API void hetra_future_table_remove(hetra_future_table *table, int64_t id);
 HETRA_API void hetra_future_table_clear(hetra_future_table *table);
 HETRA_API int64_t hetra_future_table_count(hetra_future_table *table);

@@ -1,7 +1,7 @@
 // Groups: ranks, processes or threads, that make collective calls together. Ranks on one host share
 // memory, and reach other hosts through a transport (hetra/transport.h).
 //
-// Forming a group blocks until all of its members have joined, and involves no one else.
+// Creating a group blocks until all of its members have joined, and involves no one else.
 //
 // If a rank dies, leaves, is late past the timeout, aborts or makes a different call, this call or
 // the next fails on every rank with a message that names it. The group then stays failed: release
@@ -55,7 +55,7 @@ HETRA_CALL hetra_status hetra_group_create(const hetra_group_options *options, h
 // "mpich" or "slurm". NULL if none started this process. The string is static.
 HETRA_API const char *hetra_launcher_name(void);
 
-// Plain bytes that name a meeting place. Copy them to the members by any means.
+// Plain bytes that name a rendezvous address. Copy them to the members by any means.
 typedef struct hetra_group_id {
   uint8_t bytes[128];
 } hetra_group_id;
@@ -95,7 +95,7 @@ HETRA_CALL hetra_status hetra_group_create_subgroup(hetra_group *parent, int32_t
 HETRA_API hetra_group *hetra_group_retain(hetra_group *group);
 HETRA_API void hetra_group_release(hetra_group *group);
 
-// Both give -1 for NULL.
+// The rank and the size of a NULL group are -1.
 HETRA_API int32_t hetra_group_rank(const hetra_group *group);
 HETRA_API int32_t hetra_group_size(const hetra_group *group);
 

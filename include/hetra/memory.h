@@ -17,7 +17,8 @@ typedef struct hetra_allocator hetra_allocator;
 // Borrowed; it lasts as long as the process. Does not start the device.
 HETRA_CALL hetra_status hetra_device_allocator(hetra_device device, hetra_allocator **allocator);
 
-// The same for host memory that the devices of this back end can copy directly. Starts the device.
+// The allocator of pinned host memory that the devices of this back end can copy directly. Starts
+// the device.
 HETRA_CALL hetra_status hetra_pinned_allocator(hetra_device device, hetra_allocator **allocator);
 
 // Bytes that the driver could still give. What Hetra has cached does not count as free.

@@ -50,9 +50,10 @@ typedef struct hetra_message {
   hetra_receipt *receipt;
 } hetra_message;
 
-// Both begin in stream order and do not hold up the stream. The message then moves on whether or
-// not anyone waits, and keeps its group and its view's tensor. Memory that is the caller's must
-// last until the future finishes, well or not, and is never touched afterwards.
+// An asynchronous send or receive begins in stream order and does not hold up the stream. The
+// message then moves on whether or not anyone waits, and keeps its group and its view's tensor.
+// Memory that is the caller's must last until the future finishes, well or not, and is never
+// touched afterwards.
 //
 // The caller owns one reference to the future. Its callbacks run with no lock held, on the group's
 // progress thread or on one that is passing or waiting for any message, or closing or aborting the

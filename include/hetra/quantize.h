@@ -54,7 +54,7 @@ HETRA_CALL hetra_status hetra_quant_buffers(const hetra_view *input, const hetra
                                             hetra_quant_buffer *quant_out,
                                             hetra_quant_buffer *scale_out);
 
-// Both run in stream order. A refused argument is named, and nothing is written.
+// The quantisers run in stream order. A refused argument is named, and nothing is written.
 
 HETRA_CALL hetra_status hetra_quantize(const hetra_view *input, const hetra_quant *quant,
                                        hetra_stream *stream);

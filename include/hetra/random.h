@@ -30,7 +30,7 @@ HETRA_CALL hetra_status hetra_generator_create(uint64_t seed, hetra_generator **
 // Borrowed; it lasts as long as the process. Does not start the device.
 HETRA_CALL hetra_status hetra_default_generator(hetra_device device, hetra_generator **generator);
 
-// Both accept NULL, and do nothing with it.
+// Retain and release accept NULL.
 HETRA_API hetra_generator *hetra_generator_retain(hetra_generator *generator);
 HETRA_API void hetra_generator_release(hetra_generator *generator);
 
@@ -43,8 +43,8 @@ HETRA_CALL hetra_status hetra_generator_get_state(hetra_generator *generator,
 HETRA_CALL hetra_status hetra_generator_set_state(hetra_generator *generator,
                                                   const hetra_random_state *state);
 
-// The same for the default generators of all of a back end's devices. `count` must be the number of
-// devices.
+// Seeds, saves or restores the default generators of all of a back end's devices. `count` must be
+// the number of devices.
 HETRA_CALL hetra_status hetra_random_seed_all(hetra_device_type type, uint64_t seed);
 HETRA_CALL hetra_status hetra_random_seed_all_from_entropy(hetra_device_type type);
 HETRA_CALL hetra_status hetra_random_get_state_all(hetra_device_type type, int32_t count,

@@ -1,4 +1,4 @@
-// Forming a group through a key-value store that all ranks reach, such as PyTorch's.
+// Bootstrapping a group through a key-value store that all ranks reach, such as PyTorch's.
 #ifndef HETRA_STORE_H
 #define HETRA_STORE_H
 
@@ -6,7 +6,7 @@
 
 HETRA_BEGIN_DECLARATIONS
 
-// The functions are called only on the thread that is forming the group. Keys begin with "hetra/",
+// The functions are called only on the thread that is creating the group. Keys begin with "hetra/",
 // and values have at most 8 KiB.
 typedef struct hetra_store {
   size_t struct_size;

@@ -17,8 +17,8 @@ typedef struct hetra_tensor hetra_tensor;
 HETRA_CALL hetra_status hetra_tensor_create(hetra_device device, hetra_dtype dtype, int32_t rank,
                                             const int64_t *shape, hetra_tensor **tensor);
 
-// The same on cpu:0, in pinned memory: host memory that `device` can copy to and from directly, on
-// any of its streams.
+// Creates a tensor on cpu:0, in pinned memory: host memory that `device` can copy to and from
+// directly, on any of its streams.
 HETRA_CALL hetra_status hetra_tensor_create_pinned(hetra_device device, hetra_dtype dtype,
                                                    int32_t rank, const int64_t *shape,
                                                    hetra_tensor **tensor);
@@ -39,7 +39,7 @@ HETRA_CALL hetra_status hetra_tensor_wrap(const hetra_view *view, uint32_t flags
                                           void (*deleter)(void *context), void *context,
                                           hetra_tensor **tensor);
 
-// Both accept NULL.
+// Retain and release accept NULL.
 HETRA_API hetra_tensor *hetra_tensor_retain(hetra_tensor *tensor);
 HETRA_API void hetra_tensor_release(hetra_tensor *tensor);
 

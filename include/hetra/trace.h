@@ -18,7 +18,7 @@ HETRA_API bool hetra_trace_enabled(void);
 HETRA_API void hetra_trace_begin(const char *name);
 HETRA_API void hetra_trace_end(void);
 
-// The same in stream order: the range covers the work queued between the two calls, whenever that
+// A range in stream order. It covers the work queued between the two calls, whenever that
 // runs, even if the stream fails. Neither blocks.
 HETRA_CALL hetra_status hetra_trace_stream_begin(hetra_stream *stream, const char *name);
 HETRA_CALL hetra_status hetra_trace_stream_end(hetra_stream *stream);

@@ -17,7 +17,7 @@ HETRA_BEGIN_DECLARATIONS
 // A send or a receive in progress.
 typedef struct hetra_transfer hetra_transfer;
 
-// Hetra calls these functions one at a time, from whichever threads are forming, using, polling or
+// Hetra calls these functions one at a time, from whichever threads are creating, using, polling or
 // releasing a group over it, stream workers included; and from a group's progress thread, while a
 // non-blocking message is pending. None of them may wait for a peer or call a group's functions.
 typedef struct hetra_transport {

@@ -22,7 +22,7 @@ HETRA_API const char *hetra_version(void);
 // that version: it has the same major version, and at least that minor one.
 HETRA_CALL hetra_status hetra_version_check(int32_t major, int32_t minor);
 
-// The same for the headers that the caller was compiled with.
+// Calls hetra_version_check with the version of the headers that the caller was compiled with.
 #define HETRA_VERSION_CHECK() hetra_version_check(HETRA_VERSION_MAJOR, HETRA_VERSION_MINOR)
 
 HETRA_END_DECLARATIONS

@@ -59,8 +59,8 @@ HETRA_CALL hetra_status hetra_view_transpose(const hetra_view *view, int32_t fir
 HETRA_CALL hetra_status hetra_view_permute(const hetra_view *view, const int32_t *order,
                                            hetra_view *result);
 
-// The same elements in row-major order under another shape, in which one size may be -1 for "the
-// rest". Refused if no strides can express that, which never happens to a dense view.
+// A view of the same elements, in row-major order under another shape, in which one size may be -1
+// for "the rest". Refused if no strides can express that, which never happens to a dense view.
 HETRA_CALL hetra_status hetra_view_reshape(const hetra_view *view, int32_t rank,
                                            const int64_t *shape, hetra_view *result);
 

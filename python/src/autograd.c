@@ -1,4 +1,4 @@
-// What PyTorch's autograd must be told, and what it must be spared.
+// Tells PyTorch's autograd of writes, and refuses tensors whose gradients would be wrong.
 #include "dlpack.h"
 
 static PyObject *requires_grad_name, *is_leaf_name;

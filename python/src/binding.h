@@ -71,7 +71,7 @@ PyObject *py_import(const char *module, const char *name);
 bool py_raise(hetra_status status);
 static inline bool py_check(hetra_status status) { return status == HETRA_OK || py_raise(status); }
 
-// These return false. The format is PyUnicode_FromFormat's.
+// Raising returns false. The format is PyUnicode_FromFormat's.
 bool py_fail(PyObject *type, const char *format, ...);
 bool py_wrong_type(const char *name, const char *wanted, PyObject *object);
 

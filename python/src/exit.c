@@ -3,7 +3,8 @@
 
 #include "threads.h"
 
-// The messages of exceptions that failed a stream and have reached no caller, and whose they are.
+// The messages of exceptions that failed a stream and have reached no caller, and the process that
+// they belong to.
 static PyObject *unseen;
 static pid_t unseen_in;
 

@@ -15,7 +15,7 @@ static void release_tensor(void *tensor) { hetra_tensor_release(tensor); }
 
 // The tensor keeps the memory, for a function that holds on to it. It has a storage of its own, so
 // that exporting it does not wait for the other nodes that use the graph's.
-static PyObject *lend(const hetra_view *view, uint32_t flags) {
+static PyObject *wrap_view(const hetra_view *view, uint32_t flags) {
   hetra_tensor *owner = NULL, *lent;
   hetra_view plain = *view;
   plain.storage = NULL;
@@ -28,9 +28,9 @@ static PyObject *lend(const hetra_view *view, uint32_t flags) {
   return NULL;
 }
 
-static bool lend_all(PyObject *list, const hetra_view *views, uint32_t flags) {
+static bool wrap_views(PyObject *list, const hetra_view *views, uint32_t flags) {
   for (int i = 0; i < HETRA_MAX_NODE_VALUES && views[i].dtype; i++) {
-    PyObject *tensor = lend(&views[i], flags);
+    PyObject *tensor = wrap_view(&views[i], flags);
     bool added = tensor && PyList_Append(list, tensor) == 0;
     Py_XDECREF(tensor);
     if (!added) return false;
@@ -43,8 +43,8 @@ static bool lend_all(PyObject *list, const hetra_view *views, uint32_t flags) {
 static hetra_status call_function(PyObject *function, const hetra_view *inputs,
                                   const hetra_view *outputs, hetra_stream *stream) {
   PyObject *tensors = PyList_New(0), *result = NULL;
-  if (tensors && lend_all(tensors, inputs, HETRA_TENSOR_READ_ONLY) &&
-      lend_all(tensors, outputs, 0)) {
+  if (tensors && wrap_views(tensors, inputs, HETRA_TENSOR_READ_ONLY) &&
+      wrap_views(tensors, outputs, 0)) {
     result = PyObject_CallFunction(function, "NO", py_from_stream(stream), tensors);
   }
   Py_XDECREF(tensors);

@@ -4,7 +4,7 @@
 
 #include "binding.h"
 
-// These take a Tensor and cannot fail (tensor.c).
+// Accessors, which take a Tensor and cannot fail (tensor.c).
 const hetra_view *py_view_of(PyObject *tensor);
 int64_t py_tensor_count(PyObject *tensor);
 int64_t py_tensor_bytes(PyObject *tensor);
@@ -12,7 +12,7 @@ int64_t py_tensor_bytes(PyObject *tensor);
 // A dense copy, made in the order of the current streams of both devices (tensor_copy.c).
 PyObject *py_tensor_copy(PyObject *tensor, hetra_device device, hetra_dtype dtype);
 
-// These wait for the values (values.c).
+// Conversions, which wait for the values (values.c).
 PyObject *py_tensor_to_list(PyObject *tensor);    // nested, or a number if the rank is 0
 PyObject *py_tensor_to_number(PyObject *tensor);  // of its only element
 PyObject *py_tensor_to_bytes(PyObject *tensor);   // row-major, and little-endian as hosts are

@@ -9,17 +9,18 @@ static _Thread_local PyThreadState *unlocked;
 
 // A thread that asks a finalised interpreter for anything crashes. So it counts itself in and then
 // looks at `closed`, while the exit handler sets that and then waits for the count: one of them
-// sees the other because all four accesses are sequentially consistent. So too `under_lock`.
-static _Atomic int32_t at_the_door, under_lock;
+// sees the other because all four accesses are sequentially consistent. `under_lock` works the same
+// way.
+static _Atomic int32_t entering, under_lock;
 static atomic_bool closed;
 static _Thread_local bool has_closed;
 
-static _Atomic(py_keep *) released;  // pushing publishes a keep to whoever takes the list
+static _Atomic(py_keep *) released;  // pushing publishes an entry to whoever takes the list
 
-static bool approach(void) {
-  at_the_door++;
+static bool begin_entering(void) {
+  entering++;
   if (!closed) return true;
-  at_the_door--;
+  entering--;
   return false;
 }
 
@@ -47,10 +48,10 @@ static _Thread_local bool was_interrupted;
 
 // For a wait that another extension began. A thread that Python does not know runs no handlers.
 static bool interrupt_foreign_wait(void) {
-  if (!approach()) return false;
+  if (!begin_entering()) return false;
   bool is_known = PyGILState_GetThisThreadState();
   PyGILState_STATE state = is_known ? PyGILState_Ensure() : PyGILState_UNLOCKED;
-  at_the_door--;
+  entering--;
   if (!is_known) return false;
   was_interrupted = was_interrupted || PyErr_CheckSignals() < 0;
   PyGILState_Release(state);
@@ -71,7 +72,7 @@ bool py_interrupt(PY_UNUSED void *unused) {
   return raised;
 }
 
-static hetra_status turn_away(void) {
+static hetra_status fail_exiting(void) {
   return hetra_fail(HETRA_ERROR_INVALID_STATE, "a Python function cannot run: Python is exiting");
 }
 
@@ -79,11 +80,11 @@ hetra_status py_enter(py_entry *entry) {
   *entry = (py_entry){.was_unlocked = unlocked};
   if (unlocked) {
     lock();
-  } else if (approach()) {
+  } else if (begin_entering()) {
     entry->state = PyGILState_Ensure();
-    at_the_door--;
+    entering--;
   } else {
-    return turn_away();
+    return fail_exiting();
   }
   return HETRA_OK;
 }
@@ -98,7 +99,7 @@ void py_leave(py_entry entry) {
 
 hetra_status py_enter_under_lock(py_entry *entry) {
   under_lock++;
-  hetra_status status = is_left_behind() ? turn_away() : py_enter(entry);
+  hetra_status status = is_left_behind() ? fail_exiting() : py_enter(entry);
   if (status != HETRA_OK) under_lock--;
   return status;
 }
@@ -125,9 +126,9 @@ void py_keep_release(void *pointer) {
   py_keep *keep = pointer, *first = released;
   do keep->next = first;
   while (!atomic_compare_exchange_weak(&released, &first, keep));
-  if (first || !approach()) return;
+  if (first || !begin_entering()) return;
   Py_AddPendingCall(collect_when_asked, NULL);  // if its queue is full, the next call collects
-  at_the_door--;
+  entering--;
 }
 
 static void drop_all(py_keep *keep) {
@@ -138,10 +139,10 @@ static void drop_all(py_keep *keep) {
   }
 }
 
-// Dropping one keep may release the next, so a nested call leaves that to the loop of the outer.
+// Dropping one entry may release the next, so a nested call leaves that to the loop of the outer.
 void py_collect(void) {
   static _Thread_local bool is_collecting;
-  // Relaxed: a keep that is missed has asked for a collection of its own.
+  // Relaxed: an entry that is missed has asked for a collection of its own.
   if (!atomic_load_explicit(&released, memory_order_relaxed) || is_collecting) return;
   PyObject *type, *exception, *traceback;
   PyErr_Fetch(&type, &exception, &traceback);
@@ -153,20 +154,20 @@ void py_collect(void) {
 
 static void pause_briefly(void) { nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL); }
 
-// It follows exit.c's handler. A function that is still running is on its own, as a daemon thread
+// Runs after exit.c's handler. A function that is still running is on its own, as a daemon thread
 // is.
-static hetra_status close_the_door(void) {
+static hetra_status refuse_callbacks(void) {
   closed = has_closed = true;
-  while (at_the_door > 0) pause_briefly();
+  while (entering > 0) pause_briefly();
   for (int i = 0; i < GRACE_MILLISECONDS && under_lock > 0; i++) pause_briefly();
   return HETRA_OK;
 }
 
 static PyObject *at_exit(PY_UNUSED PyObject *self, PY_UNUSED PyObject *unused) {
-  return py_none_if(PY_UNLOCKED(close_the_door()));
+  return py_none_if(PY_UNLOCKED(refuse_callbacks()));
 }
 
-static void forget_other_threads(void) { at_the_door = under_lock = 0; }
+static void forget_other_threads(void) { entering = under_lock = 0; }
 
 bool py_init_threads(PY_UNUSED PyObject *module) {
   static PyMethodDef definition = {"at_exit", at_exit, METH_NOARGS};

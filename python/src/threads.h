@@ -29,12 +29,12 @@ typedef struct py_entry {
 hetra_status py_enter(py_entry *entry);
 void py_leave(py_entry entry);
 
-// The same for a short callback that is made under a lock. An exiting interpreter ends other
+// Like py_enter, for a short callback that is made under a lock. An exiting interpreter ends other
 // threads where they stand, so it waits for these first, and then lets only its own thread in.
 hetra_status py_enter_under_lock(py_entry *entry);
 void py_leave_under_lock(py_entry entry);
 
-// References that are to be dropped by a thread that must not wait for the GIL.
+// References that keep objects alive for queued work. Any thread may release them without the GIL.
 typedef struct py_keep {
   struct py_keep *next;
   int32_t count;

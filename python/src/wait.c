@@ -1,5 +1,5 @@
 // Waits that Ctrl-C interrupts. A driver's wait cannot be, so the main thread hands a long one to a
-// thread that it can walk away from. Other threads run no signal handlers, and simply block.
+// thread that it can abandon. Other threads run no signal handlers, and simply block.
 #include <pthread.h>
 #include <sched.h>
 #include <semaphore.h>
@@ -11,14 +11,14 @@
 #define SLICE_SECONDS 0.05
 #define POLL_SECONDS 50e-6  // about what starting a thread costs
 
-typedef struct errand {
+typedef struct helper {
   _Atomic int32_t references;
   sem_t done;  // publishes the status and the message
   hetra_status status;
   char message[1536];
   hetra_task task;
   max_align_t argument[];
-} errand;
+} helper;
 
 static double seconds_on(clockid_t clock) {
   struct timespec now;
@@ -36,30 +36,30 @@ static hetra_status run_task(hetra_task task, void *argument) {
   return status;
 }
 
-static void release_errand(errand *job) {
+static void release_helper(helper *job) {
   if (--job->references > 0) return;
   sem_destroy(&job->done);
   free(job);
 }
 
-static void *run_errand(void *pointer) {
-  errand *job = pointer;
+static void *run_helper(void *pointer) {
+  helper *job = pointer;
   job->status = run_task(job->task, job->argument);
   snprintf(job->message, sizeof job->message, "%s", hetra_error_message());
   sem_post(&job->done);
-  release_errand(job);
+  release_helper(job);
   return NULL;
 }
 
-static errand *start_errand(hetra_task task, const void *argument, size_t size) {
-  errand *job = malloc(sizeof *job + size);
+static helper *start_helper(hetra_task task, const void *argument, size_t size) {
+  helper *job = malloc(sizeof *job + size);
   if (!job) return NULL;
   job->references = 2;
   job->task = task;
   memcpy(job->argument, argument, size);
   sem_init(&job->done, 0, 0);
   pthread_t thread;
-  if (pthread_create(&thread, NULL, run_errand, job) != 0) {
+  if (pthread_create(&thread, NULL, run_helper, job) != 0) {
     free(job);
     return NULL;
   }
@@ -67,7 +67,7 @@ static errand *start_errand(hetra_task task, const void *argument, size_t size) 
   return job;
 }
 
-static hetra_status await_errand(errand *job) {
+static hetra_status await_helper(helper *job) {
   do {
     double until = seconds_on(CLOCK_REALTIME) + SLICE_SECONDS;
     struct timespec deadline = {(time_t)until, (long)((until - (double)(time_t)until) * 1e9)};
@@ -79,10 +79,10 @@ static hetra_status await_errand(errand *job) {
 
 static hetra_status wait_task(hetra_task task, void *argument, size_t size) {
   bool is_main_thread = syscall(SYS_gettid) == getpid();
-  errand *job = is_main_thread ? start_errand(task, argument, size) : NULL;
+  helper *job = is_main_thread ? start_helper(task, argument, size) : NULL;
   if (!job) return run_task(task, argument);
-  hetra_status status = await_errand(job);
-  release_errand(job);
+  hetra_status status = await_helper(job);
+  release_helper(job);
   return status;
 }
 

@@ -4,7 +4,8 @@
 #include "base/os/heap.h"
 #include "hetra/guard.h"
 
-// The user's, the inputs' devices', the current device's and the host's.
+// The user's generators, and the default ones of the inputs' devices, the current device and the
+// host.
 #define MAX_GENERATORS (2 * HETRA_MAX_ARGUMENTS + 2)
 
 struct hetra_checkpoint {
@@ -37,7 +38,7 @@ static hetra_status get_states(const hetra_checkpoint *checkpoint, hetra_random_
   return HETRA_OK;
 }
 
-// It cannot fail for a generator that exists and a state that one gave.
+// Cannot fail: the generators exist, and the states came from them.
 static void set_states(const hetra_checkpoint *checkpoint, const hetra_random_state *states) {
   for (int32_t i = 0; i < checkpoint->generator_count; i++) {
     hetra_ignore(hetra_generator_set_state(checkpoint->generators[i], &states[i]));

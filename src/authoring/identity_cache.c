@@ -7,7 +7,8 @@
 
 #define DEFAULT_CAPACITY 4
 
-// Counted, so that waiting for one and freeing one, which may run a deleter, need no lock.
+// Entries are reference-counted, so that waiting for one and freeing one, which may run a deleter,
+// need no lock.
 typedef struct entry {
   hetra_references references;
   struct entry *next;

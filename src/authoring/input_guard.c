@@ -30,7 +30,8 @@ static hetra_status check_argument(const hetra_argument *arguments, int32_t inde
   *dense = pair.list[0].extent.dense;
   for (const hetra_argument *other = arguments; other < argument; other++) {
     if (!*other->view || (!is_output(other) && !is_output(argument))) continue;
-    // It can point at only one of their copies, and the other might be the one copied back.
+    // A view passed twice can point at only one of its two copies, and the other might be the one
+    // copied back.
     if (other->view == argument->view) {
       return HETRA_INVALID("%s and %s have the address of one pointer; list it once, as an output",
                            argument->name, other->name);

@@ -21,7 +21,7 @@ struct hetra_future {
   hetra_device_type event_type;
 
   atomic_bool done;  // publishes `failure`
-  hetra_eventcount bell;
+  hetra_eventcount completion;
   hetra_failure *failure;
   hetra_lock lock;  // orders adding a continuation against finishing
   continuation *first, **last;
@@ -104,11 +104,12 @@ void hetra_future_release(hetra_future *future) {
 bool hetra_future_is_done(hetra_future *future) { return atomic_load(&future->done); }
 
 void hetra_promise_finish(hetra_future *future, hetra_failure *failure) {
+  assert(!hetra_future_is_done(future));
   future->failure = failure;
   hetra_lock_acquire(&future->lock);
   atomic_store(&future->done, true);
   hetra_lock_release(&future->lock);
-  hetra_eventcount_notify(&future->bell);
+  hetra_eventcount_notify(&future->completion);
   for (continuation *each = future->first, *next; each; each = next) {
     next = each->next;
     each->callback(each->context, hetra_failure_raise(failure), future->value);
@@ -220,7 +221,8 @@ hetra_status hetra_future_synchronize(hetra_future *future, double timeout_secon
   HETRA_TRY(check_can_finish(future));
   int64_t limit = timeout_seconds < 0 ? HETRA_FOREVER : hetra_duration(timeout_seconds);
   limit = make_progress(future, limit);
-  if (!hetra_wait(&future->bell, is_done, future, hetra_min(limit, hetra_local_spin()), limit)) {
+  if (!hetra_wait(&future->completion, is_done, future, hetra_min(limit, hetra_local_spin()),
+                  limit)) {
     return HETRA_FAIL(HETRA_ERROR_TIMEOUT, "the future is still unfinished after %g s",
                       timeout_seconds);
   }
@@ -237,7 +239,7 @@ static hetra_status block_on(void *argument) {
   return hetra_trace_wait("wait for future", block_forever, *(hetra_future **)argument);
 }
 
-static void let_go(void *argument, hetra_status outcome) {
+static void release_future(void *argument, hetra_status outcome) {
   (void)outcome;
   hetra_future_release(*(hetra_future **)argument);
 }
@@ -248,7 +250,7 @@ static hetra_status order_after(hetra_future *future, hetra_stream *stream) {
   if (future->event && future->event_type == stream->device.type) {
     return hetra_stream_wait_event(stream, future->event);
   }
-  return submit_for(future, (hetra_task){block_on, let_go}, stream);
+  return submit_for(future, (hetra_task){block_on, release_future}, stream);
 }
 
 hetra_status hetra_future_wait(hetra_future *future, hetra_stream *stream, hetra_tensor **value) {

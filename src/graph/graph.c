@@ -68,8 +68,8 @@ static hetra_status create_frame(hetra_graph *graph, hetra_frame *frame) {
   frame->graph = graph;
   frame->events = HETRA_NEW_ARRAY(hetra_event *, dag->event_count + 1);
   frame->views = HETRA_NEW_ARRAY(hetra_view, dag->value_count);
-  frame->spoiled = HETRA_NEW_ARRAY(bool, dag->node_count);
-  if (!frame->events || !frame->views || !frame->spoiled) return HETRA_ERROR_OUT_OF_MEMORY;
+  frame->poisoned = HETRA_NEW_ARRAY(bool, dag->node_count);
+  if (!frame->events || !frame->views || !frame->poisoned) return HETRA_ERROR_OUT_OF_MEMORY;
   hetra_stream *host;
   HETRA_TRY(hetra_host_stream(dag->device, &host));
   for (int32_t i = 0; i <= dag->event_count; i++) {
@@ -100,7 +100,7 @@ static void free_frame(hetra_frame *frame, int32_t event_count) {
   hetra_future_release(frame->future);
   hetra_tensor_release(frame->arena);
   for (int32_t i = 0; frame->events && i <= event_count; i++) hetra_event_release(frame->events[i]);
-  hetra_heap_free(frame->spoiled);
+  hetra_heap_free(frame->poisoned);
   hetra_heap_free(frame->views);
   hetra_heap_free(frame->events);
 }
@@ -150,7 +150,7 @@ static hetra_status connect_ranks(hetra_graph *graph) {
                                 &graph->workspace);
 }
 
-// A rank that lacks the means to go on talking cannot tell the others in the usual way.
+// A rank that cannot take part in the next collective reports its failure by aborting the group.
 static hetra_status abandon(const hetra_dag *dag, hetra_status status) {
   char cause[HETRA_MESSAGE_SIZE] = "";
   hetra_append(cause, sizeof cause, "compiling a graph failed: %s", hetra_error_message());

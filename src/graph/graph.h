@@ -17,7 +17,7 @@ typedef struct hetra_frame {
   hetra_tensor *arena;
   hetra_event **events;  // the dag's, and then one for the start
   hetra_view *views;     // of each value
-  bool *spoiled;         // for each node: it failed or was skipped
+  bool *poisoned;        // for each node: it failed or was skipped
 
   hetra_future *future;    // of its latest run, or NULL; the frame is free once that is done
   hetra_future *previous;  // the run to wait for first, or NULL

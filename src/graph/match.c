@@ -1,4 +1,4 @@
-// Pairs each send with its receive, and each collective with its fellows on the other ranks.
+// Pairs each send with its receive, and each collective with its counterparts on the other ranks.
 #include <stdlib.h>
 
 #include "base/os/heap.h"
@@ -37,37 +37,38 @@ static hetra_status match_collectives(hetra_world *world, int32_t rank) {
   }
 }
 
-typedef struct letter {
+typedef struct envelope {
   int32_t from, to, tag;
   int32_t vertex;
-} letter;
+} envelope;
 
-static int by_address(const letter *a, const letter *b) {
+static int by_address(const envelope *a, const envelope *b) {
   if (a->from != b->from) return a->from - b->from;
   return a->to != b->to ? a->to - b->to : (a->tag > b->tag) - (a->tag < b->tag);
 }
 
 static int by_address_and_age(const void *left, const void *right) {
-  const letter *a = left, *b = right;
+  const envelope *a = left, *b = right;
   int order = by_address(a, b);
   return order ? order : a->vertex - b->vertex;
 }
 
-static int32_t collect(const hetra_world *world, hetra_collective kind, letter *letters) {
+static int32_t collect(const hetra_world *world, hetra_collective kind, envelope *envelopes) {
   int32_t count = 0;
   for (int32_t i = 0; i < world->first[world->ranks]; i++) {
     const hetra_vertex *v = &world->vertices[i];
     if (v->call.collective != kind) continue;
-    letters[count++] = kind == HETRA_COLLECTIVE_SEND ? (letter){v->rank, v->call.root, v->tag, i}
-                                                     : (letter){v->call.root, v->rank, v->tag, i};
+    envelopes[count++] = kind == HETRA_COLLECTIVE_SEND
+                             ? (envelope){v->rank, v->call.root, v->tag, i}
+                             : (envelope){v->call.root, v->rank, v->tag, i};
   }
-  qsort(letters, (size_t)count, sizeof *letters, by_address_and_age);
+  qsort(envelopes, (size_t)count, sizeof *envelopes, by_address_and_age);
   return count;
 }
 
-static hetra_status match_messages(hetra_world *world, letter *sends) {
+static hetra_status match_messages(hetra_world *world, envelope *sends) {
   int32_t send_count = collect(world, HETRA_COLLECTIVE_SEND, sends);
-  letter *receives = sends + send_count;
+  envelope *receives = sends + send_count;
   int32_t receive_count = collect(world, HETRA_COLLECTIVE_RECEIVE, receives);
   for (int32_t i = 0; i < send_count || i < receive_count; i++) {
     int order = i == send_count ? 1 : i == receive_count ? -1 : by_address(&sends[i], &receives[i]);
@@ -91,9 +92,9 @@ hetra_status hetra_world_match(hetra_world *world) {
   int32_t total = world->first[world->ranks];
   for (int32_t i = 0; i < total; i++) world->merged[i] = i;
   for (int32_t rank = 1; rank < world->ranks; rank++) HETRA_TRY(match_collectives(world, rank));
-  letter *letters = HETRA_NEW_ARRAY(letter, total);
-  if (!letters) return HETRA_ERROR_OUT_OF_MEMORY;
-  hetra_status status = match_messages(world, letters);
-  hetra_heap_free(letters);
+  envelope *envelopes = HETRA_NEW_ARRAY(envelope, total);
+  if (!envelopes) return HETRA_ERROR_OUT_OF_MEMORY;
+  hetra_status status = match_messages(world, envelopes);
+  hetra_heap_free(envelopes);
   return status;
 }

@@ -14,11 +14,11 @@ typedef struct lifetime {
 
 typedef struct buffer {
   int64_t bytes, offset;
-  const lifetime *tenant;
+  const lifetime *occupant;
   struct buffer *next;  // among the spares
 } buffer;
 
-// A queue of the buffers whose tenants have no use later in the sequence.
+// A queue of the buffers whose occupants have no use later in the sequence.
 typedef struct spares {
   buffer *first, *last;
   int32_t count;
@@ -30,6 +30,7 @@ static void push(spares *queue, buffer *spare) {
 }
 
 static buffer *pop(spares *queue) {
+  assert(queue->count > 0);
   buffer *first = queue->first;
   queue->first = first->next;
   queue->count--;
@@ -52,12 +53,12 @@ static void pass_uses(const hetra_value *values, lifetime *lives, spares *queue)
 }
 
 static bool is_vacant(const buffer *candidate, const hetra_dag_node *writer) {
-  const int32_t *last_use = candidate->tenant->last_use;
+  const int32_t *last_use = candidate->occupant->last_use;
   return last_use[writer->lane] < writer->place && last_use[1 - writer->lane] <= writer->knows;
 }
 
 // Takes the smallest vacant buffer that is large enough, or else the largest, to be grown; or NULL.
-// Those that are passed over go to the back of the queue.
+// Buffers that are passed over go to the back of the queue.
 static buffer *choose(spares *queue, const hetra_dag_node *writer, int64_t bytes) {
   buffer *best = NULL;
   for (int64_t left = hetra_min(queue->count, CANDIDATES); left > 0; left--) {
@@ -91,7 +92,7 @@ static hetra_status pack(hetra_dag *dag, lifetime *lives, buffer *buffers) {
       life->buffer = choose(&queue, node, value->bytes);
       if (!life->buffer) life->buffer = &buffers[count++];
       life->buffer->bytes = hetra_max(life->buffer->bytes, value->bytes);
-      life->buffer->tenant = life;
+      life->buffer->occupant = life;
     }
     pass_uses(node->spec.inputs, lives, &queue);
     pass_uses(node->spec.outputs, lives, &queue);

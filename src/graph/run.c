@@ -12,7 +12,7 @@
 
 // ---- On the lanes
 
-// Consecutive nodes of a lane, with no event between them.
+// A stretch is consecutive nodes of a lane, with no event between them.
 typedef struct stretch {
   hetra_frame *frame;
   int32_t lane, begin, end;
@@ -43,17 +43,17 @@ static void run_node(hetra_frame *frame, int32_t index) {
   const hetra_dag *dag = &frame->graph->dag;
   const hetra_dag_node *node = &dag->nodes[index];
   // A cancelled run may lack the events that make reading the other lane's flags safe.
-  bool spoiled = atomic_load(&frame->cancelled);
-  HETRA_FOR_PREDECESSORS (other, dag, node) spoiled = spoiled || frame->spoiled[other];
-  if (!spoiled) {
+  bool poisoned = atomic_load(&frame->cancelled);
+  HETRA_FOR_PREDECESSORS (other, dag, node) poisoned = poisoned || frame->poisoned[other];
+  if (!poisoned) {
     hetra_trace_begin(node->name);
     hetra_status status = hetra_node_run(frame, node);
     hetra_trace_end();
-    spoiled = status != HETRA_OK;
-    if (spoiled)
+    poisoned = status != HETRA_OK;
+    if (poisoned)
       fail(frame, HETRA_FAIL(status, "node \"%s\" failed: %s", node->name, hetra_error_message()));
   }
-  frame->spoiled[index] = spoiled;
+  frame->poisoned[index] = poisoned;
 }
 
 static void await_previous(const hetra_frame *frame) {
@@ -115,6 +115,7 @@ static void finish_stretch(void *argument, hetra_status outcome) {
 // Queues the lane's nodes up to `end`. A failure reaches the frame through finish_stretch.
 static void flush(stretch *pending, int32_t end, hetra_stream *stream) {
   pending->end = end;
+  assert(pending->begin <= end && end <= pending->frame->graph->dag.lane_length[pending->lane]);
   hetra_reference_add(&pending->frame->tasks);
   hetra_ignore(hetra_stream_submit_named(stream, NULL, (hetra_task){run_stretch, finish_stretch},
                                          pending, sizeof *pending));
@@ -158,7 +159,7 @@ static void submit(hetra_frame *frame, hetra_stream *stream) {
   hetra_status status = mark_start(frame, stream);
   if (status == HETRA_OK) status = submit_lanes(frame, pending);
   if (status != HETRA_OK) cancel(frame, status);
-  // Each lane ends with a task, even an empty one, so the run ends only when both are quite done.
+  // Each lane ends with a task, even an empty one, so the run ends only when both lanes have.
   for (int lane = 0; lane < HETRA_LANES && graph->lanes[lane]; lane++) {
     flush(&pending[lane], graph->dag.lane_length[lane], graph->lanes[lane]);
   }
@@ -183,6 +184,7 @@ static hetra_status start(hetra_graph *graph, hetra_run_arguments given, hetra_s
   HETRA_TRY(hetra_future_table_add(graph->futures, graph->runs, future));
   hetra_future_table_remove(graph->futures, graph->runs++ - graph->frame_count);
   hetra_frame *frame = take_frame(graph);
+  assert(atomic_load(&frame->tasks) == 0);
   frame->future = hetra_future_retain(future);
   frame->awaits_start = false;
   // Relaxed: submitting a task publishes them.

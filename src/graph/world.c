@@ -7,11 +7,11 @@
 #include "hetra/collectives.h"
 #include "hetra/fusion.h"
 
-typedef struct census {
+typedef struct graph_size {
   int32_t nodes, edges;
   int32_t status;
   char message[500];
-} census;
+} graph_size;
 
 static hetra_vertex outline(const hetra_dag *dag, const hetra_dag_node *node, int32_t rank) {
   hetra_vertex vertex = {.rank = rank};
@@ -43,7 +43,8 @@ static hetra_status all_gather(const hetra_dag *dag, void *all, size_t size) {
 }
 
 // Each rank's part is padded to the largest, and is moved down over the padding afterwards.
-static hetra_status gather_parts(const hetra_dag *dag, const census *counts, hetra_world *world) {
+static hetra_status gather_parts(const hetra_dag *dag, const graph_size *counts,
+                                 hetra_world *world) {
   int32_t rank = hetra_dag_rank(dag);
   int64_t nodes = 0, edges = 0;
   for (int32_t i = 0; i < world->ranks; i++) {
@@ -75,8 +76,8 @@ static hetra_status gather_parts(const hetra_dag *dag, const census *counts, het
   return HETRA_OK;
 }
 
-static hetra_status take_census(const hetra_dag *dag, hetra_status failed, census *counts) {
-  census own = {(int32_t)dag->node_count, (int32_t)dag->edge_count, (int32_t)failed};
+static hetra_status gather_sizes(const hetra_dag *dag, hetra_status failed, graph_size *counts) {
+  graph_size own = {(int32_t)dag->node_count, (int32_t)dag->edge_count, (int32_t)failed};
   if (failed) snprintf(own.message, sizeof own.message, "%s", hetra_error_message());
   counts[hetra_dag_rank(dag)] = own;
   HETRA_TRY(all_gather(dag, counts, sizeof own));
@@ -90,14 +91,14 @@ static hetra_status take_census(const hetra_dag *dag, hetra_status failed, censu
 }
 
 hetra_status hetra_dag_agree(const hetra_dag *dag, hetra_status failed) {
-  census counts[HETRA_MAX_GROUP_SIZE];
-  return take_census(dag, failed, counts);
+  graph_size counts[HETRA_MAX_GROUP_SIZE];
+  return gather_sizes(dag, failed, counts);
 }
 
 hetra_status hetra_world_gather(const hetra_dag *dag, hetra_status failed, hetra_world *world) {
   *world = (hetra_world){.ranks = hetra_dag_ranks(dag)};
-  census counts[HETRA_MAX_GROUP_SIZE] = {0};
-  HETRA_TRY(take_census(dag, failed, counts));
+  graph_size counts[HETRA_MAX_GROUP_SIZE] = {0};
+  HETRA_TRY(gather_sizes(dag, failed, counts));
   return gather_parts(dag, counts, world);
 }
 

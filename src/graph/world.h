@@ -1,5 +1,5 @@
 // Every rank's graph in outline, as one numbered list of vertices. Each rank builds the same one,
-// and so comes to the same order or the same error with no further talk.
+// and so comes to the same order or the same error with no further communication.
 #ifndef HETRA_GRAPH_WORLD_H
 #define HETRA_GRAPH_WORLD_H
 

@@ -23,6 +23,7 @@ HETRA_INLINE void note(hetra_allocator *allocator, hetra_action action, const he
 
 HETRA_INLINE void absorb_above(hetra_allocator *allocator, hetra_block *block) {
   hetra_block *above = block->above;
+  assert(above->state == HETRA_BLOCK_INACTIVE && above->offset == block->offset + block->size);
   block->size += above->size;
   block->above = above->above;
   if (block->above) block->above->below = block;
@@ -45,6 +46,7 @@ HETRA_INLINE void complete_free(hetra_allocator *allocator, hetra_block *block,
   hetra_tallies *tallies = &allocator->tallies;
   hetra_pool *pool = &block->lane->pools[kind];
   int64_t size = block->size, merged = 0;
+  assert(hetra_lock_is_held(&allocator->lock) && block->kind == kind && !block->fence_count);
   note(allocator, HETRA_ACTION_FREE_COMPLETED, block);
   if (HETRA_UNLIKELY(allocator->poisons) && !hetra_lane_is_ordered(block->lane)) {
     hetra_pages_poison(address_of(block), size);
@@ -151,6 +153,7 @@ void hetra_free(hetra_allocation *allocation) {
 HETRA_INLINE void split(hetra_allocator *allocator, hetra_pool *pool, hetra_block *block,
                         int64_t size) {
   hetra_block *rest = allocator->spares;
+  assert(rest && size < block->size && size % HETRA_BLOCK_UNIT == 0);
   allocator->spares = rest->next;
   rest->size = block->size - size;
   rest->offset = block->offset + size;
@@ -172,6 +175,7 @@ HETRA_INLINE hetra_block *take(hetra_memory_lane *lane, const hetra_request *req
   hetra_allocator *allocator = lane->allocator;
   hetra_tallies *tallies = &allocator->tallies;
   hetra_pool *pool = &lane->pools[kind];
+  assert(hetra_lock_is_held(&allocator->lock));
   hetra_block *block = hetra_pool_find(pool, kind, request->size);
   if (HETRA_UNLIKELY(!block)) return NULL;
   int64_t left = block->size - request->size;

@@ -67,8 +67,8 @@ struct hetra_allocator {
 };
 
 // Whether the lane's stream orders the reuse of its blocks, so that its queued work may still be
-// using a free one. It cannot where the host writes ahead of it; but pinned memory has a lane on a
-// stream that queues only for staging.
+// using a free one. That is false if the host writes the memory without waiting for the stream.
+// Pinned memory has lanes on asynchronous streams only for staging, which the host never touches.
 static inline bool hetra_lane_is_ordered(const hetra_memory_lane *lane) {
   return !lane->stream->is_inline && (!lane->allocator->host_accessible || lane->allocator->pinned);
 }

@@ -102,12 +102,12 @@ hetra_fence *hetra_pending_take_passed(hetra_pending *pending) {
       link = &oldest->next_stream;
       continue;
     }
-    hetra_fence *heir = oldest->next;
-    if (heir) {
-      heir->next_stream = oldest->next_stream;
-      heir->newest = oldest->newest;
+    hetra_fence *successor = oldest->next;
+    if (successor) {
+      successor->next_stream = oldest->next_stream;
+      successor->newest = oldest->newest;
     }
-    *link = heir ? heir : oldest->next_stream;
+    *link = successor ? successor : oldest->next_stream;
     oldest->next = NULL;
     *end = oldest;
     end = &oldest->next;

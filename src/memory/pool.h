@@ -28,6 +28,8 @@ HETRA_INLINE uint32_t hetra_pool_bin(hetra_pool_kind kind, int64_t size) {
 }
 
 HETRA_INLINE void hetra_pool_insert(hetra_pool *pool, hetra_block *block) {
+  assert(block->state == HETRA_BLOCK_INACTIVE &&
+         block->offset + block->size <= block->segment->size);
   uint32_t bin = block->bin = hetra_pool_bin(block->kind, block->size);
   hetra_block *previous = NULL, *next = pool->bins[bin];
   for (; next && next->size < block->size; next = next->next) previous = next;
@@ -41,6 +43,7 @@ HETRA_INLINE void hetra_pool_insert(hetra_pool *pool, hetra_block *block) {
 
 HETRA_INLINE void hetra_pool_remove(hetra_pool *pool, hetra_block *block) {
   uint32_t bin = block->bin;
+  assert((block->previous ? block->previous->next : pool->bins[bin]) == block);
   if (block->next) block->next->previous = block->previous;
   if (block->previous) {
     block->previous->next = block->next;

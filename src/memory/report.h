@@ -11,7 +11,7 @@ typedef struct hetra_amount {
 // "512 B" or "1.50 MiB", in any locale.
 hetra_amount hetra_bytes(int64_t bytes);
 
-// The same, or "none".
+// Like hetra_bytes, or "none" if there is no limit.
 hetra_amount hetra_limit_text(int64_t limit);
 
 // All zeros is empty. Running out of memory sticks until hetra_report_finish.

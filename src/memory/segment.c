@@ -51,8 +51,9 @@ static bool await_stream(hetra_stream *stream, hetra_backoff *left) {
 
 // ---- Lanes
 
-// Locked. Makes it if need be; NULL if that fails.
+// Finds or makes the stream's lane. NULL if out of memory.
 static hetra_memory_lane *lane_of(hetra_allocator *allocator, hetra_stream *stream) {
+  assert(hetra_lock_is_held(&allocator->lock));
   hetra_memory_lane *lane = allocator->lanes;
   while (lane && lane->stream != stream) lane = lane->next;
   if (lane) return lane;
@@ -140,9 +141,9 @@ static void note(hetra_allocator *allocator, hetra_action action,
 
 // ---- Growing
 
-// Locked.
 static hetra_status add_segment(hetra_allocator *allocator, const hetra_request *request,
                                 void *buffer, int64_t size, hetra_block **block) {
+  assert(hetra_lock_is_held(&allocator->lock) && size >= request->size);
   hetra_memory_lane *lane = lane_of(allocator, request->stream);
   hetra_memory_segment *segment = HETRA_NEW(hetra_memory_segment);
   hetra_block *whole = HETRA_NEW(hetra_block);
@@ -204,10 +205,11 @@ static hetra_status grow(hetra_allocator *allocator, const hetra_request *reques
 
 // ---- Giving back
 
-// Locked.
 static void remove_segment(hetra_allocator *allocator, hetra_memory_segment *segment) {
   hetra_block *whole = segment->first;
   hetra_tallies *tallies = &allocator->tallies;
+  assert(hetra_lock_is_held(&allocator->lock));
+  assert(whole->state == HETRA_BLOCK_LEAVING && whole->size == segment->size);
   hetra_tally_lower(&tallies->segment, whole->kind, 1);
   hetra_tally_lower(&tallies->reserved_bytes, whole->kind, segment->size);
   if (segment->oversize) hetra_tally_lower(&tallies->oversize_segments, whole->kind, 1);
@@ -239,7 +241,7 @@ static bool give_back(hetra_allocator *allocator, hetra_memory_segment *segment,
   return unused;
 }
 
-// False if some had to stay.
+// False if some segments are still in use by queued work.
 static bool release_free_segments(hetra_allocator *allocator, hetra_backoff *left) {
   hetra_memory_segment *leaving = NULL;
   hetra_fence *passed = hetra_allocator_lock(allocator);
@@ -287,10 +289,11 @@ hetra_status hetra_memory_empty_cache(hetra_allocator *allocator) {
 #define LEAST_PENDING_ALLOWED (32 * HETRA_MIB)
 #define LEAST_RESERVED_ALLOWED (64 * HETRA_MIB)
 
-// For a device's queued work to stop using a free segment. The next miss tries again.
-#define TRIM_PATIENCE (100 * HETRA_MILLISECOND)
+// How long trimming waits for a device's queued work to stop using a free segment. The next miss
+// tries again.
+#define TRIM_TIMEOUT (100 * HETRA_MILLISECOND)
 
-// Counting the request.
+// The peak includes the request.
 static int64_t peak_live_bytes(hetra_allocator *allocator, const hetra_request *request) {
   hetra_lock_acquire(&allocator->lock);
   const hetra_tally *live = &allocator->tallies.allocated_bytes;
@@ -343,7 +346,7 @@ static void trim(hetra_allocator *allocator, const hetra_request *request) {
   hetra_lock_release(&allocator->lock);
   if (grown <= LEAST_RESERVED_ALLOWED || hetra_divide_up(grown, 3) <= peak) return;
   if (hetra_stream_capture(request->stream)) return;  // which freeing would end
-  hetra_backoff left = hetra_backoff_for(TRIM_PATIENCE);
+  hetra_backoff left = hetra_backoff_for(TRIM_TIMEOUT);
   release_free_segments(allocator, &left);
 }
 

@@ -14,7 +14,8 @@ struct hetra_storage {
   _Atomic uint64_t version;  // counts writes; relaxed, as it orders nothing
   bool read_only;
 
-  // Who may write it without counting: its owner for good, and a DLPack consumer for a while.
+  // Writers that bypass the version counter: an external owner, for ever, and DLPack consumers
+  // while they hold it.
   bool is_shared;
   _Atomic uint64_t exports_begun, exports_ended;
 

@@ -10,7 +10,8 @@
 HETRA_MUST_CHECK hetra_status hetra_generator_take(hetra_generator *generator, int64_t count,
                                                    hetra_draw *draw);
 
-// Undoes that for a fill that did not happen, unless another thread has since moved the generator.
+// Undoes hetra_generator_take for a fill that did not happen, unless another thread has since moved
+// the generator.
 void hetra_generator_give_back(hetra_generator *generator, int64_t count, const hetra_draw *draw);
 
 #endif

@@ -18,7 +18,7 @@ HETRA_MUST_CHECK hetra_status hetra_check_input(const hetra_view *input, hetra_o
 HETRA_MUST_CHECK hetra_status hetra_check_norm(const hetra_norm *options, hetra_operands *operands,
                                                hetra_norm *norm);
 
-// The same where the input is not the first operand, or has no memory.
+// The checks of hetra_check_norm, for an input that is not the first operand, or has no memory.
 typedef struct hetra_norm_rules {
   const hetra_view *input;     // its shape and dtype
   const hetra_view *residual;  // the same of the two residuals: `input`, or a shard of its rows

@@ -7,7 +7,7 @@
 // f32, f16, bf16, e4m3 and e5m2: those with casts.
 bool hetra_dtype_is_castable(hetra_dtype dtype);
 
-// For those dtypes: the bits of the nearest value, rounded once, with overflow as in a cast.
+// For a castable dtype: the bits of the nearest value, rounded once, with overflow as in a cast.
 uint32_t hetra_scalar_encode(hetra_dtype dtype, double value);
 
 // And their largest finite value, their least at or above `bound`, and their greatest below it.

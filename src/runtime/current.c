@@ -9,7 +9,7 @@
 #define GUARD_IS_ENTERED (UINT64_C(1) << 9)
 
 // A stream's slot is NULL for the default stream. With this bit it owns a reference; without, a
-// guard has lent the stream, which keeps atomics off the guard's path.
+// guard holds the stream, which keeps atomics off the guard's path.
 #define SLOT_OWNS ((uintptr_t)1)
 
 typedef struct stream_slots {

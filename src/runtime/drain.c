@@ -1,4 +1,4 @@
-// A driver's wait has no timeout, so a thread waits for the devices and the caller can walk away.
+// A driver's wait has no timeout, so a thread waits for the devices and the caller can abandon it.
 #include "runtime/drain.h"
 
 #include "base/os/config.h"
@@ -87,7 +87,7 @@ static void *wait_for_work(void *argument) {
   for (int quiet = 0; quiet < 2 && atomic_load(&job->references) > 1;) {
     bool is_busy = atomic_load(&background) > 0;
     hetra_status status = synchronize_devices();
-    // An older failure is one that the program has had its chance to see.
+    // An older failure is one that the program could already have seen.
     if (status != HETRA_OK && hetra_failure_count() != failures) keep_failure(status);
     if (is_busy) hetra_sleep(HETRA_MILLISECOND);
     quiet = atomic_exchange(&work_made_work, false) || is_busy ? 0 : quiet + 1;

@@ -108,7 +108,7 @@ void hetra_backend_register_linked(const hetra_backend *backend, const char *sou
   remember(source ? source : "", status, type);
 }
 
-// For back ends or for transports, which would bring in all of an MPI.
+// A search finds either back ends or transports, since loading a transport may bring in all of MPI.
 typedef struct search {
   bool wants_transports;
   void (*visit)(const char *path, void *context);
@@ -126,7 +126,7 @@ static hetra_status check_search(void) {
   return hetra_shortage_report("cannot finish the search for modules");
 }
 
-// The list only grows, so it is spared a folder that the next search may well be able to read.
+// Refusals are permanent, so a folder that failed transiently is not recorded.
 static void refuse_folder(const char *folder, hetra_status status) {
   if (check_search() == HETRA_OK) remember(folder, status, -1);
 }

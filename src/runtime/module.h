@@ -8,12 +8,12 @@
 // have hidden one, and the next call then tries again.
 HETRA_MUST_CHECK hetra_status hetra_modules_discover(void);
 
-// Adds a line to `text` for each that was refused, beginning with those whose file has `name` in
-// its own.
+// Adds a line to `text` for each module that was refused, first those whose file name contains
+// `name`.
 void hetra_modules_explain(const char *name, char *text, size_t capacity);
 
 // Calls `visit` with the path of each transport's module, in the order of the search, and loads
-// none. Fails likewise.
+// none. Fails as hetra_modules_discover does.
 HETRA_MUST_CHECK hetra_status hetra_modules_list_transports(void (*visit)(const char *path,
                                                                           void *context),
                                                             void *context);

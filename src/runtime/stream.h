@@ -46,7 +46,7 @@ static inline uint64_t hetra_stream_capture(const hetra_stream *stream) {
   return stream->table->stream_capture ? stream->table->stream_capture(stream->native) : 0;
 }
 
-// Fails if there is one. `what` ends the sentence "... a graph, which cannot hold".
+// Fails if the stream is being captured. `what` ends the sentence "... a graph, which cannot hold".
 HETRA_MUST_CHECK hetra_status hetra_stream_refuse_capture(const hetra_stream *stream,
                                                           const char *what);
 
@@ -59,11 +59,11 @@ HETRA_MUST_CHECK hetra_status hetra_stream_submit_named(hetra_stream *stream, co
                                                         hetra_task task, void *argument,
                                                         size_t size);
 
-// Whether its work has ended, well or not. Leaves this thread's message alone.
+// Whether the stream's work has ended, successfully or not. Leaves this thread's message alone.
 bool hetra_stream_is_idle(hetra_stream *stream);
 
-// Memory remembers the streams that have used it by holds rather than references, so that it can
-// tell when one is spent: unreferenced and idle, and so for ever.
+// A hold is a weak reference. Memory holds the streams that have used it, so that it can tell when
+// one is spent: unreferenced and idle, and so unable to run anything again.
 hetra_stream *hetra_stream_hold(hetra_stream *stream);
 void hetra_stream_unhold(hetra_stream *stream);
 bool hetra_stream_is_spent(hetra_stream *stream);

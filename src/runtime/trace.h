@@ -30,7 +30,7 @@ hetra_trace_point *hetra_trace_point_record(hetra_stream *stream);
 hetra_trace_point *hetra_trace_point_retain(hetra_trace_point *point);
 void hetra_trace_point_release(hetra_trace_point *point);
 
-// The stream_wait_event and event_synchronize slots. Both take over a reference to `point`.
+// The stream_wait_event and event_synchronize slots. Each takes over a reference to `point`.
 HETRA_MUST_CHECK hetra_status hetra_traced_wait_event(hetra_stream *stream, void *event,
                                                       hetra_trace_point *point);
 HETRA_MUST_CHECK hetra_status hetra_traced_event_synchronize(const hetra_backend *table,

@@ -13,7 +13,7 @@ typedef struct hetra_dtype_facts {
   const char *pytorch_name;
 } hetra_dtype_facts;
 
-// The first stands for whatever is not a dtype.
+// Indexed by dtype. Entry 0 stands for any invalid value.
 extern __attribute__((visibility("hidden")))
 const hetra_dtype_facts hetra_dtypes[HETRA_LAST_DTYPE + 1];
 
@@ -24,7 +24,7 @@ static inline const hetra_dtype_facts *hetra_facts_of(hetra_dtype dtype) {
 // hetra_dtype_size without the call.
 static inline int64_t hetra_element_size(hetra_dtype dtype) { return hetra_facts_of(dtype)->size; }
 
-// The three in which arithmetic is done.
+// True for f32, f16 and bf16.
 static inline bool hetra_dtype_is_arithmetic(hetra_dtype dtype) {
   return dtype == HETRA_F32 || dtype == HETRA_F16 || dtype == HETRA_BF16;
 }

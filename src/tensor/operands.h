@@ -30,13 +30,14 @@ typedef struct hetra_operands {
 HETRA_MUST_CHECK hetra_status hetra_operands_add(hetra_operands *operands, const char *name,
                                                  const hetra_view *view, hetra_access access);
 
-// The same for a view that must have the shape and dtype of `model`, which needs no memory.
+// Like hetra_operands_add, for a view that must have the shape and dtype of `model`, which needs no
+// memory.
 HETRA_MUST_CHECK hetra_status hetra_operands_add_like(hetra_operands *operands, const char *name,
                                                       const hetra_view *view, hetra_access access,
                                                       const char *model_name,
                                                       const hetra_view *model);
 
-// The same with the first operand as the model.
+// hetra_operands_add_like with the first operand as the model.
 HETRA_MUST_CHECK hetra_status hetra_operands_add_like_first(hetra_operands *operands,
                                                             const char *name,
                                                             const hetra_view *view,

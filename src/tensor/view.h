@@ -15,7 +15,7 @@ typedef struct hetra_extent {
   bool dense;
 } hetra_extent;
 
-// These two are for a tensor's view.
+// Checks for a view that belongs to a tensor.
 static inline bool hetra_view_is_on_storage(const hetra_view *view) {
   return view->data == view->storage->data &&
          hetra_device_equal(view->device, view->storage->device);
@@ -30,7 +30,7 @@ HETRA_MUST_CHECK hetra_status hetra_view_check_any(const char *name, const hetra
                                                    hetra_extent *extent);
 
 // Nearly every view is dense and valid, with every size and address far from overflowing. A few
-// instructions then settle it. Any other is left to hetra_view_check_any, whose answers these are.
+// instructions then settle it. It agrees with hetra_view_check_any, which handles every other view.
 HETRA_INLINE bool hetra_view_check_plain(const hetra_view *view, hetra_extent *extent) {
   enum { BITS = 56 };
   int64_t size = hetra_element_size(view->dtype), count = 1;
@@ -59,7 +59,7 @@ static inline HETRA_MUST_CHECK hetra_status hetra_view_check(const char *name,
   return hetra_view_check_any(name, view, extent);
 }
 
-// The part of that which needs no memory or device: dtype, rank and shape.
+// The part of hetra_view_check that needs no memory or device: dtype, rank and shape.
 HETRA_MUST_CHECK hetra_status hetra_view_check_shape(const char *name, const hetra_view *view,
                                                      int64_t *count);
 

@@ -11,7 +11,7 @@
 
 #define MAX_RANKS 3
 #define WIDTH 12  // runs at once
-#define PATIENCE_SECONDS 60
+#define TIMEOUT_SECONDS 60
 #define SPARSEST_LASTING 16  // from this stride on, only single calls fail
 
 // What a process still has once the scene is over.
@@ -188,7 +188,7 @@ static void take_part(member *self) {
 static void perform(void *chosen) {
   run = chosen;
   signal(SIGALRM, SIG_DFL);
-  alarm(PATIENCE_SECONDS);
+  alarm(TIMEOUT_SECONDS);
   hetra_memory_set_interrupt(stops_waiting_for_frees, NULL);
   if (subject->prepare) subject->prepare();
   if (subject->hosts) second_wires = wires_create(subject->size, PROMPT);

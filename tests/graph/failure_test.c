@@ -136,7 +136,7 @@ static void release_in_order(member *self) {
     }
     left[digits % count] = left[count - 1];
   }
-  assert_true(hetra_future_synchronize(last, PATIENCE, NULL) != HETRA_OK);
+  assert_true(hetra_future_synchronize(last, TIMEOUT_SECONDS, NULL) != HETRA_OK);
   assert_contains(hetra_error_message(), "\"work\"", "on fire");
   hetra_future_release(last);
   memset(trials[order], 0, sizeof trials[order]);
@@ -161,10 +161,10 @@ static void outlive_peer(member *self) {
   hetra_stream *stream = new_stream();
   trial before, during = {0};
   start(&before, graph, 1, stream);
-  assert_ok(hetra_future_synchronize(before.future, PATIENCE, NULL));
+  assert_ok(hetra_future_synchronize(before.future, TIMEOUT_SECONDS, NULL));
   if (self->rank == 0) start(&during, graph, 1, stream);
   atomic_fetch_add(&plan->ready, 1);
-  if (self->rank == 1) sleep_for(PATIENCE);
+  if (self->rank == 1) sleep_for(TIMEOUT_SECONDS);
   assert_fails(finish(&during), HETRA_ERROR_PEER_DIED, "node \"", "rank 1 died");
   assert_true(try_start(&during, graph, 1, 1, stream) != HETRA_OK);
   assert_contains(hetra_error_message(), "rank 1 died");

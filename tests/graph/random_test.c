@@ -366,7 +366,7 @@ static void submit(const plan *p, int32_t rank, int32_t run, hetra_graph *graph,
 }
 
 static void check(const plan *p, int32_t rank, int32_t run, attempt *made) {
-  bool failed = !made->future || hetra_future_synchronize(made->future, PATIENCE, NULL);
+  bool failed = !made->future || hetra_future_synchronize(made->future, TIMEOUT_SECONDS, NULL);
   if (failed && made->future) check_failure(p);
   // An aborted group may cut any run short, on any rank. Nothing else may.
   bool injected = run == p->failing_run && rank == failing_rank(p);
@@ -419,7 +419,7 @@ static void play(member *self) {
   generator common = seeded(p->number);
   play_once(self, p, (uint32_t)pick(&common, 16));
   // News of an abort takes time to reach another host, and `meet` does not wait for it.
-  double deadline = wall_seconds() + (aborts && self->job.hosts ? PATIENCE : 0);
+  double deadline = wall_seconds() + (aborts && self->job.hosts ? TIMEOUT_SECONDS : 0);
   while (hetra_group_status(self->group) == HETRA_OK && wall_seconds() < deadline) sleep_for(1e-3);
   assert_int_equal(hetra_group_status(self->group), aborts ? HETRA_ERROR_ABORTED : HETRA_OK);
   meet(self);
@@ -429,7 +429,7 @@ static void try_plans(flavour kind) {
   for (int32_t number = 0; number < (SLOWED ? (kind.count + 1) / 2 : kind.count); number++) {
     plan *p = plan_create((uint64_t)number, kind);
     const char *hosts = kind.spread ? &"abab"[MOST_RANKS - p->ranks] : NULL;
-    run_ranks((job){play, p->ranks, kind.processes, .options.timeout_seconds = PATIENCE,
+    run_ranks((job){play, p->ranks, kind.processes, .options.timeout_seconds = TIMEOUT_SECONDS,
                     .context = p, .hosts = hosts, .wiring = (wiring)(number % (STUBBORN + 1))});
     plan_destroy(p);
   }

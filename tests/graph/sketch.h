@@ -9,7 +9,7 @@
 #define UNTOUCHED (-12345.0F)
 
 // So that a test of a hang fails rather than hangs.
-#define PATIENCE 60.0
+#define TIMEOUT_SECONDS 60.0
 
 typedef hetra_graph_builder sketch;
 
@@ -147,7 +147,7 @@ static inline void start(trial *run, hetra_graph *graph, float x, hetra_stream *
 
 // Waits, and releases the future.
 static inline hetra_status finish(trial *run) {
-  hetra_status status = hetra_future_synchronize(run->future, PATIENCE, NULL);
+  hetra_status status = hetra_future_synchronize(run->future, TIMEOUT_SECONDS, NULL);
   hetra_future_release(run->future);
   return status;
 }

@@ -288,7 +288,7 @@ TEST(a_child_can_allocate_whatever_its_parents_threads_and_streams_were_doing) {
   hetra_stream_release(stream);
 }
 
-static hetra_status outlast_a_host_functions_patience(void *unused) {
+static hetra_status outlast_a_host_functions_backoff(void *unused) {
   (void)unused;
   while (statistic(cpu(), "num_sync_all_streams") == 0) sleep_for(0.001);
   sleep_for(1.2);
@@ -305,7 +305,7 @@ static hetra_status take_the_whole_limit(const hetra_view *const *inputs, const 
 TEST(a_checkpointed_function_waits_for_memory_as_long_as_its_caller_would) {
   hetra_stream *slow = new_stream();
   assert_ok(hetra_memory_set_limit(cpu(), 12 * MIB));
-  assert_ok(hetra_stream_launch(slow, outlast_a_host_functions_patience, NULL));
+  assert_ok(hetra_stream_launch(slow, outlast_a_host_functions_backoff, NULL));
   free_in_use(cpu(), 12 * MIB, slow);
   hetra_invocation call = {sizeof call, take_the_whole_limit, .output_count = 1};
   hetra_tensor *output = NULL;

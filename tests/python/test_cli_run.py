@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-PATIENCE = 60
+TIMEOUT = 60
 LONG = "sleep 120"
 
 
@@ -29,7 +29,7 @@ def redirected(how):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
@@ -149,7 +149,7 @@ def test_an_endless_line_is_broken_but_not_lost(hetra):
 def test_without_labels_ranks_write_to_the_launchers_own_streams(start, tmp_path):
     with (tmp_path / "out").open("w") as out:
         job = start(shell(1, "readlink /proc/$$/fd/1; printf end", "--no-labels"), stdout=out)
-    assert job.wait(PATIENCE) == 0
+    assert job.wait(TIMEOUT) == 0
     assert (tmp_path / "out").read_text() == f"{(tmp_path / 'out').resolve()}\nend"
 
 
@@ -185,7 +185,7 @@ def test_a_late_reader_gets_everything(start, blocking):
     with open(reader) as pipe:
         lines = pipe.read().splitlines()
     assert [line for line in lines if line[1] == "1"] == [f"[1] {n + 1}" for n in range(50000)]
-    assert (len(lines), job.wait(PATIENCE)) == (100000, 0)
+    assert (len(lines), job.wait(TIMEOUT)) == (100000, 0)
 
 
 def test_a_stalled_stdout_hides_neither_stderr_nor_a_signal(start):
@@ -196,7 +196,7 @@ def test_a_stalled_stdout_hides_neither_stderr_nor_a_signal(start):
     job.stdin.write(b"\n")
     assert job.stderr.readline() == b"[0] heard\n"
     job.terminate()
-    assert job.wait(PATIENCE) == 143
+    assert job.wait(TIMEOUT) == 143
     os.close(reader)
     os.close(writer)
 
@@ -219,7 +219,7 @@ def test_survivors_have_time_to_print_their_own_error(start):
     script = "[ $RANK = 1 ] && exit 7; read go; echo lost my peer >&2; exit 1"
     job = start(shell(2, script, "--grace", "60"), stdin=subprocess.PIPE)
     assert b"rank 1 exited" in job.stderr.readline()
-    _, errors = job.communicate(b"\n", PATIENCE)
+    _, errors = job.communicate(b"\n", TIMEOUT)
     assert (job.returncode, errors) == (7, b"[0] lost my peer\n")
 
 
@@ -229,7 +229,7 @@ def test_a_rank_that_ignores_sigterm_is_killed(start):
     for grace in "1", "4", "16":  # a busy machine may not run the trap in time
         job = start(shell(2, script, "--grace", grace), stdin=subprocess.PIPE)
         pids = read_numbers(job, 2)
-        output, _ = job.communicate(b"\n", PATIENCE)
+        output, _ = job.communicate(b"\n", TIMEOUT)
         assert (job.returncode, [state(pid) for pid in pids]) == (5, ["Z", "Z"])
         if output:
             break
@@ -251,14 +251,14 @@ signal.signal(signal.SIGUSR1, lambda *_: os._exit(1))
 print(os.getppid(), os.getpid(), flush=True)
 for _ in range(2400): time.sleep(0.05)"""
     job = start(python(2, script))
-    keeper, one, _, other = read_numbers(job, 2)
-    os.kill(keeper, signal.SIGSTOP)
-    wait_until(lambda: state(keeper) == "T")
+    supervisor, one, _, other = read_numbers(job, 2)
+    os.kill(supervisor, signal.SIGSTOP)
+    wait_until(lambda: state(supervisor) == "T")
     for pid, number in ((other, first), (one, second)):
         os.kill(pid, number)
         wait_until(lambda pid=pid: state(pid) == "Z")
-    os.kill(keeper, signal.SIGCONT)
-    assert job.wait(PATIENCE) == status
+    os.kill(supervisor, signal.SIGCONT)
+    assert job.wait(TIMEOUT) == status
     assert job.stderr.read().count(b"hetra run: rank") == 1
 
 
@@ -268,7 +268,7 @@ def test_peers_of_a_killed_rank_name_it_and_the_job_reports_the_kill(start, buil
     lines = [job.stdout.readline() for _ in range(7)]  # the id, and the table's heading
     (victim,) = [int(line.split()[1]) for line in lines if line.startswith(b"[2]")]
     os.kill(victim, signal.SIGKILL)
-    _, errors = job.communicate(timeout=PATIENCE)
+    _, errors = job.communicate(timeout=TIMEOUT)
     assert job.returncode == 137
     blames = sorted(line[:3] for line in errors.splitlines() if b"rank 2" in line)
     assert blames == [b"[0]", b"[1]", b"het"]
@@ -299,7 +299,7 @@ while (number := signal.sigwait(heard)) != signal.SIGUSR2: print(int(number), fl
 
 def finish_listening(job):
     job.send_signal(signal.SIGUSR2)
-    output, _ = job.communicate(timeout=PATIENCE)
+    output, _ = job.communicate(timeout=TIMEOUT)
     assert output == b""
     return job.returncode
 
@@ -342,7 +342,7 @@ def test_ranks_that_ignore_a_stop_signal_are_ended(start):
     job = start(shell(2, f"trap '' INT TERM; echo $$; {LONG}", "--grace", "0.1"))
     pids = read_numbers(job, 2)
     job.send_signal(signal.SIGINT)
-    assert job.wait(PATIENCE) == 130
+    assert job.wait(TIMEOUT) == 130
     assert [state(pid) for pid in pids] == ["Z", "Z"]
 
 
@@ -358,9 +358,9 @@ def test_by_default_ranks_get_half_a_minute_to_save_after_a_signal(start):
     for number, job in jobs.items():
         assert read_numbers(job, 1) == [0]
         job.send_signal(number)
-    assert b"SIGKILL follows in 30 s" in failed.communicate(b"\n", PATIENCE)[1]
+    assert b"SIGKILL follows in 30 s" in failed.communicate(b"\n", TIMEOUT)[1]
     for number, job in jobs.items():
-        output, _ = job.communicate(timeout=PATIENCE)
+        output, _ = job.communicate(timeout=TIMEOUT)
         assert (output, job.returncode) == (b"[0] saved\n", 128 + number)
 
 
@@ -392,7 +392,7 @@ def test_killing_the_launcher_leaves_no_orphan(start, whole_group):
 def test_a_job_that_succeeds_leaves_no_orphan(start):
     job = start(shell(1, FAMILY, "--grace", "0.1"), stdin=subprocess.PIPE)
     pids = read_numbers(job, 3)
-    job.communicate(b"\n", PATIENCE)
+    job.communicate(b"\n", TIMEOUT)
     assert job.returncode == 0
     assert [state(pid) for pid in pids] == ["Z"] * 3
 
@@ -402,10 +402,10 @@ def test_what_a_successful_rank_leaves_running_may_finish_its_work(hetra):
     assert (result.returncode, result.stdout) == (0, "[0] uploaded\n")
 
 
-def test_killing_the_keeper_ends_the_job(start):
+def test_killing_the_supervisor_ends_the_job(start):
     job = start(shell(2, f"{LONG} & echo $PPID $$ $!; wait"))
     pids = read_numbers(job, 2)
     os.kill(pids[0], signal.SIGKILL)
-    assert job.wait(PATIENCE) == 137
+    assert job.wait(TIMEOUT) == 137
     assert b"keeper was killed" in job.stderr.read()
     wait_until(lambda: all(state(pid) == "Z" for pid in pids))

@@ -32,7 +32,7 @@ class Communicator(Protocol):
 
 
 class GroupId(bytes):
-    """Names a meeting place on this host. Pass it to the members by any means; it pickles."""
+    """Names a rendezvous address on this host. Pass it to the members by any means; it pickles."""
 
     __module__ = "hetra.comm"
     __slots__ = ()
@@ -53,7 +53,7 @@ class GroupId(bytes):
 class Group(_core.Group):
     """Ranks that make collective calls together. `Group()` has those of the job's launcher.
 
-    Forming one blocks until all of its members have joined. `with` closes it, and first aborts it
+    Creating one blocks until all of its members have joined. `with` closes it, and first aborts it
     if the block raised, so that the other ranks are told why.
     """
 

@@ -1,4 +1,4 @@
-"""Meeting the ranks of a PyTorch process group through its store.
+"""Bootstrapping a group through the store of a PyTorch process group.
 
 That needs nothing of the group's own back end, so it is the same for gloo and NCCL.
 """

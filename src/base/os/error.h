@@ -12,32 +12,35 @@
   (hetra_set_errno_message(__VA_ARGS__) ? HETRA_ERROR_OUT_OF_MEMORY : HETRA_ERROR_SYSTEM)
 HETRA_COLD bool hetra_set_errno_message(const char *format, ...) HETRA_PRINTF(1);
 
-// The status for a failure that another process reports: a system error if `number` is none.
+// The status for a failure that another process reports: a system error if `number` is not a
+// status.
 hetra_status hetra_reported_failure(int32_t number);
 
-// A shortage is a failure that may pass: a lack of memory or descriptors, or a failed read. Code
+// A shortage is a transient failure: a lack of memory or descriptors, or a failed read. Code
 // that carries on past failures uses these to learn whether this thread has met one meanwhile.
 void hetra_shortage_forget(void);
 HETRA_MUST_CHECK hetra_status hetra_shortage_report(const char *what_failed);
 
-// Whether errno is one. The heap and HETRA_FAIL_ERRNO call it.
+// Records a shortage if errno shows one, and returns whether it did. The heap and HETRA_FAIL_ERRNO
+// call it.
 bool hetra_shortage_note(void);
 
 // Calls the user's `function`, and supplies a message if it fails without leaving one.
 hetra_status hetra_call_user(hetra_status (*function)(void *), void *argument);
 
-// Whether this thread is inside such a call, as it is in a stream's host function.
+// Whether this thread is inside hetra_call_user, as it is in a stream's host function.
 bool hetra_in_user_call(void);
 
-// A call that does not count as one: no stream runs the function, so it holds none up.
+// Like hetra_call_user for a function that no stream runs, so hetra_in_user_call stays false.
 hetra_status hetra_call_user_directly(hetra_status (*function)(void *), void *argument);
 
-// While muted, failures leave this thread's message alone: for a look that clean-up paths take.
+// While muted, failures leave this thread's message alone: clean-up paths query streams this way.
 // Pairs nest.
 void hetra_messages_mute(void);
 void hetra_messages_unmute(void);
 
-// The same around code that reads the messages that it sets, as a transport and the user's may.
+// Saves this thread's message around code that cannot be muted because it reads its own messages,
+// such as a transport or a user's function.
 typedef struct hetra_saved_message {
   uint32_t failures;
   char text[HETRA_MESSAGE_SIZE];
@@ -52,16 +55,16 @@ typedef struct hetra_failure hetra_failure;
 // Takes this thread's message. Never NULL: short of memory, it says that instead.
 hetra_failure *hetra_failure_capture(hetra_status status);
 
-// The same from a text, leaving this thread's message alone.
+// Makes a failure from a text, leaving this thread's message alone.
 hetra_failure *hetra_failure_create(hetra_status status, const char *text);
 
-// How many have been made in this process.
+// How many failures have been made in this process.
 uint64_t hetra_failure_count(void);
 
-// Makes it this thread's message and returns its status. NULL gives HETRA_OK.
+// Makes the failure this thread's message and returns its status. NULL gives HETRA_OK.
 HETRA_MUST_CHECK hetra_status hetra_failure_raise(const hetra_failure *failure);
 
-// Both accept NULL.
+// Retain and release accept NULL.
 hetra_failure *hetra_failure_retain(hetra_failure *failure);
 void hetra_failure_release(hetra_failure *failure);
 

@@ -32,7 +32,7 @@ typedef struct hetra_fork_hook {
   // Held across fork, so that the child finds it free and what it guards whole. A fork waits for
   // it, so its holder must not wait for a stream or a peer.
   hetra_lock *lock;
-  // All three run with the lock held; the last two in the reverse order of the layers.
+  // The callbacks run with the lock held, those after the fork in the reverse order of the layers.
   void (*before)(void);
   void (*in_parent)(void);
   void (*in_child)(void);

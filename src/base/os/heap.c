@@ -11,6 +11,7 @@ static void *exhausted(size_t size) {
 }
 
 void *hetra_heap_allocate(size_t size, size_t alignment) {
+  assert(alignment && !(alignment & (alignment - 1)));
   void *memory = alignment <= alignof(max_align_t)
                      ? malloc(size)
                      : aligned_alloc(alignment, (size + alignment - 1) & ~(alignment - 1));

@@ -21,11 +21,11 @@ static shared_pipe *pipes, *own;
 static int write_end;  // of `own`
 
 // The child has closed the write end, and its parent's pipe is now a peer's like any other.
-static void disown(void) { own = NULL; }
+static void forget_own_pipe(void) { own = NULL; }
 
-// Its layer is above that of the lock under which descriptors are opened and closed.
+// The fork layer precedes that of the private descriptors' lock, which is taken under this one.
 static void lock_pipes(void) {
-  static hetra_fork_hook hook = {HETRA_FORK_MEMORY, &lock, .in_child = disown};
+  static hetra_fork_hook hook = {HETRA_FORK_MEMORY, &lock, .in_child = forget_own_pipe};
   hetra_fork_register(&hook);
   hetra_lock_acquire(&lock);
 }
@@ -67,7 +67,7 @@ static int retain(shared_pipe *entry) {
   return entry->read_end;
 }
 
-hetra_status hetra_liveness_pipe_open(int *lifeline, int *copy) {
+hetra_status hetra_liveness_pipe_open(int *read_end, int *copy) {
   lock_pipes();
   hetra_status status = own ? HETRA_OK : open_own();
   int opened = own ? retain(own) : -1;
@@ -79,25 +79,26 @@ hetra_status hetra_liveness_pipe_open(int *lifeline, int *copy) {
     hetra_liveness_pipe_release(opened);
     return status;
   }
-  *lifeline = opened;
+  *read_end = opened;
   return HETRA_OK;
 }
 
-hetra_status hetra_liveness_pipe_adopt(int *received, int *lifeline) {
+hetra_status hetra_liveness_pipe_adopt(int *received, int *read_end) {
   shared_pipe *entry = NULL;
   lock_pipes();
   hetra_status status = find_or_add(received, &entry);
-  if (entry) *lifeline = retain(entry);
+  if (entry) *read_end = retain(entry);
   hetra_lock_release(&lock);
   return status;
 }
 
-void hetra_liveness_pipe_release(int lifeline) {
-  if (lifeline < 0) return;
+void hetra_liveness_pipe_release(int read_end) {
+  if (read_end < 0) return;
   lock_pipes();
   shared_pipe **link = &pipes;
-  while ((*link)->read_end != lifeline) link = &(*link)->next;
+  while ((*link)->read_end != read_end) link = &(*link)->next;
   shared_pipe *entry = *link;
+  assert(entry->users > 0);
   if (--entry->users == 0) {
     if (entry == own) {
       hetra_close(&write_end);

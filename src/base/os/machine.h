@@ -12,16 +12,16 @@ typedef struct hetra_cpu_share {
   int64_t quota;  // whole CPUs that the cgroup pays for
 } hetra_cpu_share;
 
-// The calling thread's. If the system will not say, every online CPU.
+// The calling thread's CPUs, or every online CPU if the system does not report them.
 void hetra_cpu_share_get(hetra_cpu_share *share);
 
 // Joins the masks and keeps the tighter quota.
 void hetra_cpu_share_merge(hetra_cpu_share *share, const hetra_cpu_share *other);
 
-// How many threads can run at once in it: at least one.
+// How many threads can run at once on the share: at least one.
 int32_t hetra_cpu_share_count(const hetra_cpu_share *share);
 
-// That count for the calling thread, as of its first call.
+// hetra_cpu_share_count for the calling thread, as of its first call.
 int32_t hetra_usable_cpus(void);
 
 void hetra_processor_name(char *name, size_t capacity);

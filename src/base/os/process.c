@@ -41,7 +41,8 @@ uint64_t hetra_process_token(void) {
   return hash_namespace(hetra_hash(token, &id, sizeof id), "/proc/self/ns/pid");
 }
 
-// What a host's /proc lacks, it lacks for all of its ranks. A shortage would set this one apart.
+// A file missing from /proc is missing for all ranks of the host, so their tokens still agree. A
+// transient failure would make this rank's differ, so it is an error.
 hetra_status hetra_host_token(uint64_t *token) {
   char boot[64];
   hetra_shortage_forget();

@@ -7,8 +7,8 @@
 
 #define HETRA_MAX_DESCRIPTORS 128
 
-// Each of these three gives -1, with HETRA_OK, where trying again later makes sense: the name is
-// taken; nobody listens; nobody of this user is waiting.
+// Listen, connect and accept give -1, with HETRA_OK, when a retry makes sense: the name is taken,
+// nobody listens, or no connection from this user is pending.
 HETRA_MUST_CHECK hetra_status hetra_socket_listen(const char *name, int *listener);
 HETRA_MUST_CHECK hetra_status hetra_socket_connect(const char *name, int *connection);
 HETRA_MUST_CHECK hetra_status hetra_socket_accept(int listener, int *connection);
@@ -16,7 +16,7 @@ HETRA_MUST_CHECK hetra_status hetra_socket_accept(int listener, int *connection)
 // The process at the other end, or -1.
 int32_t hetra_socket_peer(int connection);
 
-// Both give HETRA_ERROR_PEER_DIED if the other end has closed.
+// Send and receive give HETRA_ERROR_PEER_DIED if the other end has closed.
 HETRA_MUST_CHECK hetra_status hetra_socket_send(int connection, const void *message, size_t size,
                                                 const int *descriptors, int32_t count);
 // Takes one waiting message. `size` gives the room and gets the message's whole length, which may

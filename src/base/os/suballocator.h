@@ -1,5 +1,5 @@
-// Plots: the ranges that workspace buffers take of memory that peers can read. Claiming one and
-// vacating one take time logarithmic in their number, and any thread may do either.
+// A first-fit allocator of offsets in a region, such as a shared heap. Allocating and freeing take
+// logarithmic time, and any thread may do either.
 #ifndef HETRA_BASE_OS_SUBALLOCATOR_H
 #define HETRA_BASE_OS_SUBALLOCATOR_H
 
@@ -7,21 +7,21 @@
 
 typedef struct hetra_suballocation {
   int64_t offset, size;
-  // A node of a treap in address order, with its subtree's extent and widest gap between plots.
+  // A node of a treap in address order, with its subtree's extent and widest gap between ranges.
   struct hetra_suballocation *left, *right;
   int64_t begin, end, widest_gap;
 } hetra_suballocation;
 
-// The plots of one stretch of memory. All zeros to begin with.
+// The allocated ranges of one region. Initially all zeros.
 typedef struct hetra_suballocator {
   hetra_suballocation *root;
   int64_t used;
 } hetra_suballocator;
 
-// Gives a plot that has its size the first gap that is large enough in `capacity` bytes, if there
-// is one. `used` gets how many of them other plots have.
-bool hetra_suballocate(hetra_suballocator *plots, int64_t capacity, hetra_suballocation *plot,
+// Sets `range->offset` to the first gap of `range->size` bytes below `capacity`, or returns false.
+// `used` gets the number of bytes that were already allocated.
+bool hetra_suballocate(hetra_suballocator *allocator, int64_t capacity, hetra_suballocation *range,
                        int64_t *used);
-void hetra_suballocation_free(hetra_suballocator *plots, hetra_suballocation *plot);
+void hetra_suballocation_free(hetra_suballocator *allocator, hetra_suballocation *range);
 
 #endif

@@ -22,7 +22,13 @@ static inline void hetra_lock_acquire(hetra_lock *lock) {
   }
 }
 
+// For assertions. The holder may be any thread.
+static inline bool hetra_lock_is_held(const hetra_lock *lock) {
+  return atomic_load_explicit(&lock->state, memory_order_relaxed);
+}
+
 static inline void hetra_lock_release(hetra_lock *lock) {
+  assert(hetra_lock_is_held(lock));
   if (HETRA_UNLIKELY(atomic_exchange_explicit(&lock->state, 0, memory_order_release) == 2)) {
     hetra_lock_wake(lock);
   }

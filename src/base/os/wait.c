@@ -45,6 +45,7 @@ static void forget_workers(void) {
 void hetra_worker_begin(void) {
   static hetra_fork_hook hook = {HETRA_FORK_BASE, .in_child = forget_workers};
   hetra_fork_register(&hook);
+  assert(!is_worker);
   is_worker = true;
   count_worker(1);
 }
@@ -64,11 +65,11 @@ int64_t hetra_local_spin(void) {
   return busy <= hetra_usable_cpus() ? LOCAL_SPIN : 0;
 }
 
-void hetra_eventcount_wake(hetra_eventcount *bell) {
-  // If the exchange fails, another ringer has got there since our condition became true.
-  uint32_t word = atomic_load(&bell->word);
-  if ((word & 1) && atomic_compare_exchange_strong(&bell->word, &word, word + 1)) {
-    hetra_futex_wake(&bell->word, INT_MAX);
+void hetra_eventcount_wake(hetra_eventcount *count) {
+  // If the exchange fails, another waker has got there since our condition became true.
+  uint32_t word = atomic_load(&count->word);
+  if ((word & 1) && atomic_compare_exchange_strong(&count->word, &word, word + 1)) {
+    hetra_futex_wake(&count->word, INT_MAX);
   }
 }
 
@@ -85,7 +86,7 @@ static bool poll_for(hetra_condition condition, void *context, int64_t spin) {
   }
 }
 
-bool hetra_wait(hetra_eventcount *bell, hetra_condition condition, void *context, int64_t spin,
+bool hetra_wait(hetra_eventcount *count, hetra_condition condition, void *context, int64_t spin,
                 int64_t limit) {
   if (spin > 0 ? poll_for(condition, context, spin) : condition(context)) return true;
   int64_t deadline = hetra_awake_time() + limit;
@@ -93,8 +94,8 @@ bool hetra_wait(hetra_eventcount *bell, hetra_condition condition, void *context
   bool ready = false;
   count_worker(-1);
   for (int64_t left = limit; !ready && left > 0;) {
-    uint32_t word = atomic_fetch_or(&bell->word, 1) | 1;
-    if (!condition(context)) hetra_futex_wait(&bell->word, word, hetra_min(left, slice));
+    uint32_t word = atomic_fetch_or(&count->word, 1) | 1;
+    if (!condition(context)) hetra_futex_wait(&count->word, word, hetra_min(left, slice));
     ready = condition(context);
     if (!ready && limit < HETRA_FOREVER) left = deadline - hetra_awake_time();
   }

@@ -234,7 +234,8 @@ int64_t hetra_trace_departure(hetra_track track, const hetra_slice *slice) {
   return inside;
 }
 
-// Both ends are written now, since the format gives an arrow one head and a record may have many.
+// The arrow's two ends are written now, since the format gives an arrow one head and a record may
+// have many.
 void hetra_trace_arrival(hetra_track to, const hetra_slice *slice, hetra_track from,
                          int64_t departure) {
   char *out = put_begin(reserve(), to, slice);

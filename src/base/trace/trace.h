@@ -31,7 +31,7 @@ static inline bool hetra_tracing(void) {
 
 typedef int32_t hetra_track;
 
-// A track that is no thread's.
+// A track that belongs to no thread, such as a stream's.
 hetra_track hetra_track_create(void);
 void hetra_track_name(hetra_track track, const char *name);
 
@@ -85,7 +85,7 @@ void hetra_slice_end(hetra_track track, hetra_status outcome);
 // Draws a slice of no length, and returns the time from which arrows leave it.
 int64_t hetra_trace_departure(hetra_track track, const hetra_slice *slice);
 
-// Draws another on `to`, with an arrow to it.
+// Draws a slice of no length on `to`, with an arrow from a departure.
 void hetra_trace_arrival(hetra_track to, const hetra_slice *slice, hetra_track from,
                          int64_t departure);
 

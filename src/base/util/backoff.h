@@ -14,8 +14,9 @@ typedef struct hetra_backoff {
 
 hetra_backoff hetra_backoff_for(int64_t duration);
 
-// A second in a host function. Otherwise for ever, unless it seems deadlocked for two seconds: a
-// rank of this process waits for the calling thread, and no stream's worker has anything to do.
+// A back-off that lasts a second in a host function. Elsewhere it lasts for ever, unless the
+// process seems deadlocked for two seconds: a rank of this process waits for the calling thread,
+// and no stream's worker has anything to do.
 hetra_backoff hetra_backoff_for_streams(void);
 
 // A number for the calling thread, which others rarely share. Never HETRA_UNKNOWN_THREAD.

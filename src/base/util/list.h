@@ -24,6 +24,7 @@ static inline void hetra_list_append(hetra_list *list, hetra_list *node) {
 
 // Leaves the node as an empty list, so it may be repeated.
 static inline void hetra_list_remove(hetra_list *node) {
+  assert(node->previous->next == node && node->next->previous == node);
   node->previous->next = node->next;
   node->next->previous = node->previous;
   hetra_list_init(node);

@@ -9,7 +9,7 @@
 
 #include "base/common.h"
 
-// Zero to begin with.
+// Initially all zeros.
 typedef struct hetra_throttle {
   _Atomic int32_t doublings;  // only a hint between threads, so relaxed
 } hetra_throttle;

@@ -1,4 +1,4 @@
-#include "launch/relay.h"
+#include "launch/forwarder.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -12,28 +12,28 @@
 // A longer line is broken, so that binary output cannot use up the memory.
 #define LONGEST_LINE ((size_t)16 << 20)
 
-void relay_init(relay *self, int file) { self->file = file; }
+void forwarder_init(forwarder *self, int file) { self->file = file; }
 
-int relay_add_source(relay *self, int rank) {
+int forwarder_add_source(forwarder *self, int rank) {
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) return -1;
-  relay_source *source = &self->sources[self->source_count++];
-  *source = (relay_source){.pipe = ends[0]};
+  forwarder_source *source = &self->sources[self->source_count++];
+  *source = (forwarder_source){.pipe = ends[0]};
   if (rank != NO_LABEL) snprintf(source->label, sizeof source->label, "[%d] ", rank);
   return ends[1];
 }
 
-static void close_source(relay_source *source) {
+static void close_source(forwarder_source *source) {
   if (source->pipe >= 0) close(source->pipe);
   free(source->held);
-  *source = (relay_source){.pipe = -1};
+  *source = (forwarder_source){.pipe = -1};
 }
 
-void relay_close_sources(relay *self) {
+void forwarder_close_sources(forwarder *self) {
   for (int i = 0; i < self->source_count; i++) close_source(&self->sources[i]);
 }
 
-static void flush(relay *self) {
+static void flush(forwarder *self) {
   for (size_t done = 0; done < self->pending_size && !self->error;) {
     ssize_t written = write(self->file, self->pending + done, self->pending_size - done);
     if (written >= 0) {
@@ -47,7 +47,7 @@ static void flush(relay *self) {
   self->pending_size = 0;
 }
 
-static void put(relay *self, const char *bytes, size_t size) {
+static void put(forwarder *self, const char *bytes, size_t size) {
   while (size > 0) {
     if (self->pending_size == sizeof self->pending) flush(self);
     size_t room = sizeof self->pending - self->pending_size, part = size < room ? size : room;
@@ -59,7 +59,7 @@ static void put(relay *self, const char *bytes, size_t size) {
 }
 
 // Writes what is held, then `rest`, as one line.
-static void put_line(relay *self, relay_source *source, const char *rest, size_t size) {
+static void put_line(forwarder *self, forwarder_source *source, const char *rest, size_t size) {
   put(self, source->label, strlen(source->label));
   put(self, source->held, source->held_size);
   put(self, rest, size);
@@ -67,7 +67,7 @@ static void put_line(relay *self, relay_source *source, const char *rest, size_t
   source->held_size = 0;
 }
 
-static bool hold(relay_source *source, const char *bytes, size_t size) {
+static bool hold(forwarder_source *source, const char *bytes, size_t size) {
   size_t needed = source->held_size + size;
   if (needed > LONGEST_LINE) return false;
   if (needed > source->held_capacity) {
@@ -81,13 +81,13 @@ static bool hold(relay_source *source, const char *bytes, size_t size) {
   return true;
 }
 
-static void end_source(relay *self, relay_source *source) {
+static void end_source(forwarder *self, forwarder_source *source) {
   if (source->held_size) put_line(self, source, "", 0);
   close_source(source);
 }
 
-static void read_source(relay *self, relay_source *source) {
-  char chunk[RELAY_CHUNK];
+static void read_source(forwarder *self, forwarder_source *source) {
+  char chunk[FORWARDER_CHUNK];
   ssize_t size = read(source->pipe, chunk, sizeof chunk);
   if (size <= 0) {
     end_source(self, source);
@@ -102,8 +102,8 @@ static void read_source(relay *self, relay_source *source) {
 }
 
 // Finishing does not wait for the pipes to close: a rank may have passed one to a stranger.
-static void *relay_main(void *argument) {
-  relay *self = argument;
+static void *forwarder_main(void *argument) {
+  forwarder *self = argument;
   int count = self->source_count;
   struct pollfd waits[MAX_SOURCES + 1];
   for (bool finishing = false; !self->error;) {
@@ -122,19 +122,19 @@ static void *relay_main(void *argument) {
   return NULL;
 }
 
-bool relay_start(relay *self) {
+bool forwarder_start(forwarder *self) {
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, self->wakeup) != 0) return false;
-  int error = pthread_create(&self->thread, NULL, relay_main, self);
+  int error = pthread_create(&self->thread, NULL, forwarder_main, self);
   errno = error;
   return error == 0;
 }
 
-int relay_finish(relay *self) {
+int forwarder_finish(forwarder *self) {
   shutdown(self->wakeup[0], SHUT_WR);
   return self->wakeup[0];
 }
 
-void relay_join(relay *self) {
+void forwarder_join(forwarder *self) {
   pthread_join(self->thread, NULL);
   close(self->wakeup[0]);
   close(self->wakeup[1]);

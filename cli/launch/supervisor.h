@@ -1,23 +1,24 @@
 // The ranks' parent. It writes to nothing that can stall, so a job ends on time whatever becomes of
 // its output.
-#ifndef HETRA_CLI_LAUNCH_KEEPER_H
-#define HETRA_CLI_LAUNCH_KEEPER_H
+#ifndef HETRA_CLI_LAUNCH_SUPERVISOR_H
+#define HETRA_CLI_LAUNCH_SUPERVISOR_H
 
 #include <hetra/group.h>
 
 #include "launch/launch.h"
 
-typedef struct keeper_channels {
+typedef struct supervisor_channels {
   int control;  // a byte for each signal to forward; closes if the launcher dies
   int notes;    // lines for the user
   int output[HETRA_MAX_HOST_RANKS];
   int errors[HETRA_MAX_HOST_RANKS];
-} keeper_channels;
+} supervisor_channels;
 
 // Runs in a new child that has SIGCHLD and the forwarded signals blocked. Returns the job's status.
-int keeper_main(const launch_options *options, const keeper_channels *channels);
+int supervisor_main(const launch_options *options, const supervisor_channels *channels);
 
-void keeper_close_rank_channels(const launch_options *options, const keeper_channels *channels);
+void supervisor_close_rank_channels(const launch_options *options,
+                                    const supervisor_channels *channels);
 
 // Whether the job is expected to end once this signal has been forwarded.
 bool is_stop_signal(int number);

@@ -1,4 +1,4 @@
-#include "launch/keeper.h"
+#include "launch/supervisor.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -24,9 +24,9 @@ enum { CANNOT_EXECUTE_STATUS = 126, NOT_FOUND_STATUS = 127 };
 // What finished ranks leave behind, such as a `tee`, is waited for this long before that is said.
 #define LINGER_SECONDS 0.5
 
-typedef struct keeper {
+typedef struct supervisor {
   const launch_options *options;
-  const keeper_channels *channels;
+  const supervisor_channels *channels;
   pid_t ranks[HETRA_MAX_HOST_RANKS];  // 0 unless started and not yet reaped
   int running;
   int status;                           // the job's
@@ -37,7 +37,7 @@ typedef struct keeper {
   double deadline;  // for the next step in ending the job
   bool lingers;     // for what successful ranks have left running
   bool terminated;  // the first step, SIGTERM, has been taken
-} keeper;
+} supervisor;
 
 bool is_stop_signal(int number) {
   return number == SIGINT || number == SIGTERM || number == SIGHUP || number == SIGQUIT;
@@ -52,14 +52,15 @@ void note(int notes, const char *format, ...) {
   dprintf(notes, "%s: %s\n", program_name(), text);
 }
 
-void keeper_close_rank_channels(const launch_options *options, const keeper_channels *channels) {
+void supervisor_close_rank_channels(const launch_options *options,
+                                    const supervisor_channels *channels) {
   for (int rank = 0; options->label && rank < options->ranks; rank++) {
     close(channels->output[rank]);
     close(channels->errors[rank]);
   }
 }
 
-static int rank_of(const keeper *self, pid_t id) {
+static int rank_of(const supervisor *self, pid_t id) {
   for (int rank = 0; rank < self->options->ranks; rank++) {
     if (self->ranks[rank] == id) return rank;
   }
@@ -67,7 +68,7 @@ static int rank_of(const keeper *self, pid_t id) {
 }
 
 // Signals each rank's process group and each adopted orphan. Says whether any child was reached.
-static bool signal_job(keeper *self, int number) {
+static bool signal_job(supervisor *self, int number) {
   bool reached = false;
   process_scan scan = {0};
   // Orphans first: a rank that dies of the signal makes more, which have had it already.
@@ -83,15 +84,15 @@ static bool signal_job(keeper *self, int number) {
   return reached;
 }
 
-static void begin_ending(keeper *self, double seconds) {
+static void begin_ending(supervisor *self, double seconds) {
   self->deadline = fmin(self->deadline, now_seconds() + seconds);
 }
 
 // ---- Starting
 
 // Returns false if the rank's command is not running.
-static bool start_rank(keeper *self, int rank, const placement *place, bool *warned) {
-  const keeper_channels *channels = self->channels;
+static bool start_rank(supervisor *self, int rank, const placement *place, bool *warned) {
+  const supervisor_channels *channels = self->channels;
   rank_report report;
   pid_t id = rank_start(self->options, rank, place, channels->output[rank], channels->errors[rank],
                         &report);
@@ -124,7 +125,7 @@ static bool start_rank(keeper *self, int rank, const placement *place, bool *war
   return true;
 }
 
-static bool start_ranks(keeper *self) {
+static bool start_ranks(supervisor *self) {
   const launch_options *options = self->options;
   static placement places[HETRA_MAX_HOST_RANKS];
   bool warned = !placement_plan(options->ranks, places) && options->bind;
@@ -136,7 +137,7 @@ static bool start_ranks(keeper *self) {
     places[rank].bound &= options->bind;
     if (!start_rank(self, rank, &places[rank], &warned)) return false;
   }
-  keeper_close_rank_channels(options, self->channels);
+  supervisor_close_rank_channels(options, self->channels);
   return true;
 }
 
@@ -147,7 +148,7 @@ static bool start_ranks(keeper *self) {
 // signal is one that a survivor brings on itself.
 static bool was_killed(int signal) { return signal && signal != SIGABRT && signal != SIGPIPE; }
 
-static void announce_culprit(keeper *self) {
+static void announce_culprit(supervisor *self) {
   for (int rank = 0; rank < self->options->ranks; rank++) {
     if (self->suspects[rank] && self->ranks[rank]) return;
   }
@@ -160,7 +161,7 @@ static void announce_culprit(keeper *self) {
   self->culprit = -1;
 }
 
-static void rank_ended(keeper *self, int rank, int wait_status) {
+static void rank_ended(supervisor *self, int rank, int wait_status) {
   self->ranks[rank] = 0;
   // After a signal, what is left may be the program that is saving, whose wrapper script has died.
   if (--self->running == 0 && sigisemptyset(&self->sent)) {
@@ -185,7 +186,7 @@ static void rank_ended(keeper *self, int rank, int wait_status) {
 }
 
 // As waitpid.
-static pid_t reap(keeper *self, pid_t which, int flags) {
+static pid_t reap(supervisor *self, pid_t which, int flags) {
   int wait_status = 0;
   pid_t id = waitpid(which, &wait_status, flags);
   int rank = id > 0 ? rank_of(self, id) : -1;
@@ -194,7 +195,7 @@ static pid_t reap(keeper *self, pid_t which, int flags) {
 }
 
 // Returns false once no child is left.
-static bool reap_finished(keeper *self) {
+static bool reap_finished(supervisor *self) {
   pid_t id = 0;
   while ((id = reap(self, -1, WNOHANG)) > 0) continue;
   return id == 0;
@@ -202,7 +203,7 @@ static bool reap_finished(keeper *self) {
 
 // ---- Ending
 
-static void forward(keeper *self, int number) {
+static void forward(supervisor *self, int number) {
   if (is_stop_signal(number)) {
     if (sigismember(&self->sent, number)) return;
     sigaddset(&self->sent, number);
@@ -217,7 +218,7 @@ static void forward(keeper *self, int number) {
   if (is_stop_signal(number)) signal_job(self, SIGCONT);  // a stopped rank would not hear it
 }
 
-static void terminate(keeper *self) {
+static void terminate(supervisor *self) {
   if (self->running) {
     note(self->channels->notes, "ending %d rank%s still running; SIGKILL follows in %g s",
          self->running, self->running == 1 ? " that is" : "s that are",
@@ -230,7 +231,7 @@ static void terminate(keeper *self) {
   self->deadline = now_seconds() + self->options->save_seconds;
 }
 
-static void linger(keeper *self) {
+static void linger(supervisor *self) {
   double seconds = self->options->save_seconds;
   note(self->channels->notes, "the ranks left processes running, which get %g s to finish",
        seconds);
@@ -239,7 +240,7 @@ static void linger(keeper *self) {
 }
 
 // Returns when the job is over, or whatever is left of it must be killed.
-static void supervise(keeper *self, int children) {
+static void supervise(supervisor *self, int children) {
   for (;;) {
     struct pollfd waits[] = {{children, POLLIN, 0}, {self->channels->control, POLLIN, 0}};
     poll(waits, COUNT_OF(waits), milliseconds_until(self->deadline));
@@ -261,8 +262,8 @@ static void supervise(keeper *self, int children) {
   }
 }
 
-int keeper_main(const launch_options *options, const keeper_channels *channels) {
-  keeper self = {.options = options, .channels = channels, .culprit = -1, .deadline = NEVER};
+int supervisor_main(const launch_options *options, const supervisor_channels *channels) {
+  supervisor self = {.options = options, .channels = channels, .culprit = -1, .deadline = NEVER};
   sigemptyset(&self.sent);
   setsid();
   prctl(PR_SET_CHILD_SUBREAPER, 1);
