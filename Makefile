@@ -76,7 +76,7 @@ test-aarch64:
 # For a machine with an NVIDIA card. Needs a C compiler, CMake and the CUDA toolkit, and no network.
 test-gpu: all
 	@[ ! -f build/hetra-modules/cuda.so ] || \
-		cmake --build build --parallel $(JOBS) --target cuda_scenes cuda_costs
+		cmake --build build --parallel $(JOBS) --target cuda_scenarios cuda_costs
 	@tools/test-gpu build
 
 # make fuzz [SECONDS=30] [TARGETS="dlpack host"] gives each target that long.
@@ -115,13 +115,13 @@ bench:
 	@$(call build,build,-DHETRA_BUILD_BENCHMARKS=ON)
 	@$(PYTHON) bench/run.py build $(SUITE)
 
-# make soak [COLLECTIVES=1000000] [MISHAPS=500] [SEED=n]
+# make soak [COLLECTIVES=1000000] [FAULTS=500] [SEED=n]
 soak:
 	@tools/setup-system test
-	@$(call build,build,-DHETRA_BUILD_TESTS=ON,soak_endurance_test soak_mishaps_test)
-	@SOAK_COLLECTIVES=$(or $(COLLECTIVES),1000000) SOAK_MISHAPS=$(or $(MISHAPS),500) \
+	@$(call build,build,-DHETRA_BUILD_TESTS=ON,soak_endurance_test soak_rank_faults_test)
+	@SOAK_COLLECTIVES=$(or $(COLLECTIVES),1000000) SOAK_FAULTS=$(or $(FAULTS),500) \
 		HETRA_TEST_SEED=$(or $(SEED),$$(od -An -N4 -tu4 /dev/urandom | tr -d ' ')) \
-		sh -c 'build/tests/soak_endurance_test && build/tests/soak_mishaps_test'
+		sh -c 'build/tests/soak_endurance_test && build/tests/soak_rank_faults_test'
 
 clean:
 	rm -rf build

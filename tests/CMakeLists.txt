@@ -84,11 +84,11 @@ if(TARGET hetra_opencl_module AND NOT HETRA_SANITIZE)
 endif()
 
 # What python/test_timeline.py records and reads back.
-add_executable(timeline_scenes timeline/scenes.c)
-target_link_libraries(timeline_scenes PRIVATE hetra::hetra Threads::Threads)
-set_target_properties(timeline_scenes PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-hetra_warnings(timeline_scenes)
-add_dependencies(hetra_tests timeline_scenes)
+add_executable(timeline_scenarios timeline/scenarios.c)
+target_link_libraries(timeline_scenarios PRIVATE hetra::hetra Threads::Threads)
+set_target_properties(timeline_scenarios PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+hetra_warnings(timeline_scenarios)
+add_dependencies(hetra_tests timeline_scenarios)
 
 if(NOT CMAKE_CROSSCOMPILING_EMULATOR)
   add_subdirectory(fuzz)

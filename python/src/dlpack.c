@@ -162,7 +162,7 @@ static PyObject *call_dlpack(PyObject *object, PyObject *method) {
 }
 
 static bool refused(const char *name) {
-  return py_blame(PyExc_TypeError, name, "cannot lend its memory");
+  return py_blame(PyExc_TypeError, name, "cannot export its memory");
 }
 
 static PyObject *ask_for_capsule(const char *name, PyObject *object) {

@@ -105,7 +105,7 @@ TEST(a_team_has_up_to_512_threads) {
   hetra_group_release(group);
 }
 
-static void fill_the_annex(member *self) {
+static void fill_the_shared_heap(member *self) {
   hetra_tensor *all = NULL, *more = NULL;
   int64_t bytes = INT64_C(8) << 30;
   assert_fails(hetra_workspace_allocate(self->workspace, HETRA_U8, 1, &(int64_t){bytes + 1}, &more),
@@ -114,7 +114,7 @@ static void fill_the_annex(member *self) {
   hetra_tensor_release(all);
 }
 
-TEST(a_ranks_workspace_buffers_have_up_to_8_gib) { run_threads(1, fill_the_annex); }
+TEST(a_ranks_workspace_buffers_have_up_to_8_gib) { run_threads(1, fill_the_shared_heap); }
 
 // ---- Views
 

@@ -34,18 +34,18 @@ simulated_library(simulated_nvml nvidia-ml nvml.c)
 # ---- Programs for any driver. They are written as the checks of `hetra check` are.
 
 set(cli ${PROJECT_SOURCE_DIR}/cli)
-add_library(cuda_scene_support STATIC support.c ../modules/medley.c
+add_library(cuda_scenario_support STATIC support.c ../modules/workload.c
   ${cli}/check/verdict.c ${cli}/check/work.c)
-target_include_directories(cuda_scene_support PUBLIC . .. ${cli})
-target_link_libraries(cuda_scene_support PUBLIC
+target_include_directories(cuda_scenario_support PUBLIC . .. ${cli})
+target_link_libraries(cuda_scenario_support PUBLIC
   hetra::hetra hetra_cuda_driver Threads::Threads ${CMAKE_DL_LIBS} m)
-hetra_warnings(cuda_scene_support)
+hetra_warnings(cuda_scenario_support)
 
-file(GLOB scene_sources CONFIGURE_DEPENDS scenes/*.c)
-add_executable(cuda_scenes ${scene_sources})
+file(GLOB scenario_sources CONFIGURE_DEPENDS scenarios/*.c)
+add_executable(cuda_scenarios ${scenario_sources})
 add_executable(cuda_costs costs.c)
-foreach(target cuda_scenes cuda_costs)
-  target_link_libraries(${target} PRIVATE cuda_scene_support)
+foreach(target cuda_scenarios cuda_costs)
+  target_link_libraries(${target} PRIVATE cuda_scenario_support)
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   hetra_warnings(${target})
 endforeach()

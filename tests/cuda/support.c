@@ -110,7 +110,7 @@ bool is_simulated(void) { return dlsym(RTLD_DEFAULT, "simulated_count"); }
 
 static void find_in_simulator(const char *name, void *function) {
   void *symbol = dlsym(RTLD_DEFAULT, name);
-  expect(symbol, "this scene needs the simulated driver");
+  expect(symbol, "this scenario needs the simulated driver");
   memcpy(function, &symbol, sizeof symbol);
 }
 

@@ -5,7 +5,7 @@
 #include <cuda.h>
 
 #include "driver/control.h"
-#include "modules/medley.h"
+#include "modules/workload.h"
 
 #define driver_gives(call, expected) expect_result(#call, call, expected)
 #define driver(call) expect_result(#call, call, CUDA_SUCCESS)

@@ -1,10 +1,10 @@
-# The rest of faults_sweep_test: its driver, wrappers and scenes, and the modules that it loads.
+# The rest of faults_sweep_test: its driver, wrappers and scenarios, and the modules that it loads.
 set(folder ${CMAKE_CURRENT_LIST_DIR})
-file(GLOB scenes CONFIGURE_DEPENDS ${folder}/scenes/*.c)
-target_sources(faults_sweep_test PRIVATE ${folder}/calls.c ${folder}/sweep.c ${scenes})
+file(GLOB scenarios CONFIGURE_DEPENDS ${folder}/scenarios/*.c)
+target_sources(faults_sweep_test PRIVATE ${folder}/calls.c ${folder}/sweep.c ${scenarios})
 
-# A scene is a list of calls, which takes longer to optimise or instrument than to run.
-set_source_files_properties(${scenes} PROPERTIES COMPILE_OPTIONS "-O0;-fno-sanitize=undefined")
+# A scenario is a list of calls, which takes longer to optimise or instrument than to run.
+set_source_files_properties(${scenarios} PROPERTIES COMPILE_OPTIONS "-O0;-fno-sanitize=undefined")
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${folder}/calls.c)
 file(READ ${folder}/calls.c wrappers)

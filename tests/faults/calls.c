@@ -38,7 +38,7 @@ static bool takes_turn(unsigned *turns) {
     takes_turn(&turns);                  \
   })
 
-// Every thread and every group asks about the machine, so only some scenes count these.
+// Every thread and every group asks about the machine, so only some scenarios count these.
 static bool inquiry_fails(const char *call, int error) {
   fault *plan = exposure();
   return plan && (plan->counts_inquiries || PEEK(plan->error)) && fault_strikes(call, error);

@@ -62,7 +62,7 @@ TEST(every_function_that_the_library_imports_is_wrapped_or_cannot_fail) {
   assert_true(wrapped > 0);
 }
 
-// ---- Every public function is in a scene
+// ---- Every public function is in a scenario
 
 static const exemption unplayed[] = {
     {"view_(count|transpose|permute|(from|to)_dlpack)|dtype_parse|quant_buffers|cpu_isa|version_"
@@ -92,18 +92,18 @@ static int check_header(const char *path) {
     reached += is_reached(name);
     assert_that(
         is_reached(name) || is_exempt(unplayed, COUNT_OF(unplayed), name + strlen("hetra_")),
-        "no scene tries %s: add it to one in tests/faults/scenes, or say here why not", name);
+        "no scenario tries %s: add it to one in tests/faults/scenarios, or say here why not", name);
   }
   return reached;
 }
 
-TEST(every_public_function_with_a_status_is_in_a_scene_or_calls_nothing) {
+TEST(every_public_function_with_a_status_is_in_a_scenario_or_calls_nothing) {
   rehearse_all();
   glob_t headers;
   assert_int_equal(glob(HEADERS "/*.h", 0, NULL, &headers), 0);
   int reached = 0;
   for (size_t i = 0; i < headers.gl_pathc; i++) reached += check_header(headers.gl_pathv[i]);
   globfree(&headers);
-  printf("%d functions are in a scene\n", reached);
+  printf("%d functions are in a scenario\n", reached);
   assert_true(reached > 0);
 }

@@ -14,7 +14,7 @@
 #define TIMEOUT_SECONDS 60
 #define SPARSEST_LASTING 16  // from this stride on, only single calls fail
 
-// What a process still has once the scene is over.
+// What a process still has once the scenario is over.
 typedef struct holdings {
   int64_t blocks, mapped_bytes, descriptors;
 } holdings;
@@ -38,20 +38,20 @@ static struct stage {
   const char *reached[1 << 14];
 } * stage;
 
-static const scene *scenes[128];
-static size_t scene_count;
+static const scenario *scenarios[128];
+static size_t scenario_count;
 static bool is_rehearsal;
 
 // Of this run.
-static const scene *subject;
+static const scenario *subject;
 static trial *run;
 static wires *second_wires;
 
 static _Thread_local member *actor;
 
-void enrol_scene(const scene *added) {
-  assert_that(scene_count < COUNT_OF(scenes), "too many scenes");
-  scenes[scene_count++] = added;
+void add_scenario(const scenario *added) {
+  assert_that(scenario_count < COUNT_OF(scenarios), "too many scenarios");
+  scenarios[scenario_count++] = added;
 }
 
 // ---- Judging a failed call
@@ -156,7 +156,7 @@ static bool stops_waiting_for_frees(void *unused) {
 
 static hetra_status act(member *self, fault *danger) {
   if (self->size > 1) meet(self);
-  if (subject->size && !subject->forms) {
+  if (subject->size && !subject->bootstraps) {
     join_group(self);
     meet(self);
   }
@@ -259,7 +259,7 @@ static void sweep_one_way(manner how, int32_t victim, int64_t stride, tally *tot
   }
 }
 
-static void set_stage(const scene *chosen) {
+static void set_stage(const scenario *chosen) {
   if (!stage) stage = shared_zeroed(sizeof *stage);
   subject = chosen;
   assert_true(subject->size <= MAX_RANKS);
@@ -268,7 +268,7 @@ static void set_stage(const scene *chosen) {
   stage->has_expectations = true;
 }
 
-void sweep(const scene *chosen) {
+void sweep(const scenario *chosen) {
   set_stage(chosen);
   int64_t stride = setting("FAULTS_STRIDE", USUAL_STRIDE);
   tally once = {0}, lasting = {0};
@@ -280,12 +280,12 @@ void sweep(const scene *chosen) {
   }
   printf("%s: %" PRId64 " points; %" PRId64 " gave an error once, and %" PRId64 " from then on\n",
          chosen->name, once.points, once.errors, lasting.errors);
-  assert_that(once.points > 0, "nothing in the scene can fail");
+  assert_that(once.points > 0, "nothing in the scenario can fail");
 }
 
 void rehearse_all(void) {
   is_rehearsal = true;
-  for (size_t i = 0; i < scene_count; i++) set_stage(scenes[i]);
+  for (size_t i = 0; i < scenario_count; i++) set_stage(scenarios[i]);
 }
 
 bool is_reached(const char *function) {

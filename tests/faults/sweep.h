@@ -1,6 +1,6 @@
-// A scene is a short program that uses the library and checks its results. Its sweep fails the
-// scene's first call to the C library, then its second, and so on until a run meets no failure.
-// Each run has a new process, in which the scene is then played again with nothing failing.
+// A scenario is a short program that uses the library and checks its results. Its sweep fails the
+// scenario's first call to the C library, then its second, and so on until a run meets no failure.
+// Each run has a new process, in which the scenario is then played again with nothing failing.
 #ifndef HETRA_TESTS_FAULTS_SWEEP_H
 #define HETRA_TESTS_FAULTS_SWEEP_H
 
@@ -9,7 +9,7 @@
 #include "support/streams.h"
 
 // Zero is the default of every field after the first two.
-typedef struct scene {
+typedef struct scenario {
   const char *name;
   hetra_status (*play)(member *self);
   void (*prepare)(void);  // once in each process, with nothing failing
@@ -18,23 +18,23 @@ typedef struct scene {
   int32_t size;       // of its group, which is made beforehand with a workspace; 0 if it has none
   bool processes;     // as in a job
   const char *hosts;  // likewise
-  bool forms;         // it makes the group itself, with self->job.options
+  bool bootstraps;    // it makes the group itself, with self->job.options
   bool holds_on;      // a rank that fails keeps its group open, so the library must tell the others
   bool symmetric;     // failing the last rank is enough
-} scene;
+} scenario;
 
-// Defines a scene, and the test that sweeps it. The arguments are fields of the struct.
-#define SCENE(title, ...)                                                                       \
-  static hetra_status play_##title(member *self);                                               \
-  static const scene scene_##title = {#title, play_##title, __VA_ARGS__};                       \
-  __attribute__((constructor)) static void enrol_##title(void) { enrol_scene(&scene_##title); } \
-  TEST(title) { sweep(&scene_##title); }                                                        \
+// Defines a scenario, and the test that sweeps it. The arguments are fields of the struct.
+#define SCENARIO(title, ...)                                                                      \
+  static hetra_status play_##title(member *self);                                                 \
+  static const scenario scenario_##title = {#title, play_##title, __VA_ARGS__};                   \
+  __attribute__((constructor)) static void add_##title(void) { add_scenario(&scenario_##title); } \
+  TEST(title) { sweep(&scenario_##title); }                                                       \
   static hetra_status play_##title(member *self __attribute__((unused)))
 
-void enrol_scene(const scene *added);
-void sweep(const scene *chosen);
+void add_scenario(const scenario *added);
+void sweep(const scenario *chosen);
 
-// Plays every scene with nothing failing. is_reached then says which functions they tried.
+// Plays every scenario with nothing failing. is_reached then says which functions they tried.
 void rehearse_all(void);
 bool is_reached(const char *function);
 
@@ -59,7 +59,7 @@ bool names_the_cause(const char *text);
 #define DROP_WITH(type, release) \
   static inline void drop_##type(type **handle) { release(*handle); }
 
-// Its work may be using the scene's variables.
+// Its work may be using the scenario's variables.
 static inline void finish_stream(hetra_stream *stream) {
   if (stream && hetra_stream_synchronize(stream) != HETRA_OK) assert_true(has_struck());
   hetra_stream_release(stream);

@@ -1,4 +1,4 @@
-// That a sweep catches bugs planted on the path of a failure. The real scenes are in scenes/.
+// That a sweep catches bugs planted on the path of a failure. The real scenarios are in scenarios/.
 #include "faults/sweep.h"
 
 #include <unistd.h>
@@ -54,7 +54,7 @@ static hetra_status play_planted(member *self) {
 
 static void sweep_planted(void *unused) {
   (void)unused;
-  sweep(&(scene){"planted", play_planted});
+  sweep(&(scenario){"planted", play_planted});
 }
 
 TEST(a_sweep_catches_each_kind_of_planted_bug) {

@@ -1,4 +1,4 @@
-// src/comm/channel.c on one host: ranks take STEPS steps, and MISHAPS may befall them.
+// src/comm/channel.c on one host: ranks take STEPS steps, and FAULTS may be injected.
 // docs/testing.md says what is checked and what is left out. Each BUG_ macro plants a fault.
 
 #include "ranks.pml"
@@ -45,7 +45,7 @@ inline post() {
   :: !sleepers
   :: sleepers ->
      if
-     :: ALL_ARRIVED -> bell_wake()
+     :: ALL_ARRIVED -> eventcount_wake()
      :: !ALL_ARRIVED
      fi
   fi
@@ -59,8 +59,8 @@ active [RANKS] proctype rank() {
 
 next_step:
   if
-  :: atomic { have_mishap(); goto close }
-  :: atomic { have_mishap(); blamed = NAME(me); goto fail }  // hetra_group_abort
+  :: atomic { inject_fault(); goto close }
+  :: atomic { inject_fault(); blamed = NAME(me); goto fail }  // hetra_group_abort
   :: atomic { reporter -> goto report }  // a call begins with hetra_channel_status
   :: deserted -> check_members(); goto fail
   :: post()
@@ -88,7 +88,7 @@ wait:
   };
   atomic {
     if
-    :: have_mishap(); blamed = NAME(me); goto fail  // a timeout or an interrupt
+    :: inject_fault(); blamed = NAME(me); goto fail  // a timeout or an interrupt
     :: reporter -> goto report
     :: !reporter -> CHECK(notices_trouble, !was_troubled); goto wait
     fi
@@ -126,7 +126,7 @@ close:
   leave();
   if
   :: goto end
-  :: atomic { have_mishap(); goto die }
+  :: atomic { inject_fault(); goto die }
   fi;
 die:
   atomic {

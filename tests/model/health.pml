@@ -21,7 +21,7 @@ inline leave() {
   STORE(store_seq_cst(DESERTION));
 #endif
 #ifndef BUG_LEAVES_QUIETLY
-  bell_ring()
+  eventcount_notify()
 #endif
 }
 
@@ -57,6 +57,6 @@ inline record_failure() {
   STORE(CLAIM);
 #endif
 #ifndef BUG_FAILS_QUIETLY
-  bell_ring()
+  eventcount_notify()
 #endif
 }

@@ -1,4 +1,4 @@
-// The ranks, and what may befall them. Sets of ranks are masks.
+// The ranks, and what may be injected. Sets of ranks are masks.
 
 #ifndef RANKS
 #define RANKS 3
@@ -10,8 +10,8 @@
 #endif
 
 // How many times in a run a rank may die, leave early, abort or time out.
-#ifndef MISHAPS
-#define MISHAPS 1
+#ifndef FAULTS
+#define FAULTS 1
 #endif
 
 #define me _pid
@@ -20,18 +20,18 @@
 #define NOBODY 0
 #define NAME(rank) ((rank) + 1)
 
-byte exited;  // what the lifelines say
+byte exited;  // what the liveness pipes say
 
 // Only the properties read these.
-byte mishaps;
-byte at_fault;  // had a mishap before finishing the last step
+byte faults;
+byte at_fault;  // had a fault before finishing the last step
 byte finished;
 
-#define MAY_HAVE_MISHAP (mishaps < MISHAPS)
+#define MAY_FAULT (faults < FAULTS)
 
-inline have_mishap() {
-  MAY_HAVE_MISHAP;
-  mishaps++;
+inline inject_fault() {
+  MAY_FAULT;
+  faults++;
   at_fault = at_fault | (BIT(me) & ~finished)
 }
 
@@ -39,7 +39,7 @@ inline have_mishap() {
 #define STORE(effect) \
   if \
   :: d_step { effect } \
-  :: atomic { have_mishap(); goto die } \
+  :: atomic { inject_fault(); goto die } \
   fi
 
 // spin prints an assertion's text, which thus names the property.

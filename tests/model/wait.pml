@@ -1,13 +1,13 @@
 // src/base/os/wait.c and the futex under it.
 //
-// The bell's count of rings is only ever compared with a rank's copy of it, so the model keeps the
+// The event count's value is only ever compared with a rank's copy of it, so the model keeps the
 // outcome of that comparison instead of the count.
 
 bool sleepers;  // the word's low bit
 byte current;   // ranks whose copy of the word is odd and still equals it
 byte asleep;    // the kernel's queue
 
-inline bell_wake() {
+inline eventcount_wake() {
   if
   :: !sleepers
   :: d_step { sleepers -> current = current | BIT(me) };
@@ -19,15 +19,15 @@ inline bell_wake() {
 #else
         STORE(asleep = 0)
 #endif
-     :: atomic { have_mishap(); goto die }
+     :: atomic { inject_fault(); goto die }
      fi
   fi
 }
 
-inline bell_ring() {
+inline eventcount_notify() {
   if
   :: !sleepers
-  :: sleepers -> bell_wake()
+  :: sleepers -> eventcount_wake()
   fi
 }
 
@@ -40,7 +40,7 @@ inline bell_ring() {
 // One round of hetra_wait, which may also return without any: its time can be up at any moment.
 //
 // A sleep may end early for any reason, such as the end of a slice, but it need not: so a lost
-// wake-up is a deadlock. Only a death, which rings no bell, is left for the slice to find.
+// wake-up is a deadlock. Only a death, which notifies no one, is left for the slice to find.
 inline sleep_unless(condition) {
   STORE(drain(me); sleepers = true; current = current | BIT(me));
 #ifdef BUG_NO_LOOK_BEFORE_SLEEP

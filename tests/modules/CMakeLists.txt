@@ -1,6 +1,6 @@
 # What tests/python/test_opencl.py and test_cuda.py run. It replaces malloc, as a sanitizer does too.
 set(cli ${PROJECT_SOURCE_DIR}/cli)
-add_executable(module_faults main.c medley.c refusals.c refusals_opencl.c
+add_executable(module_faults main.c workload.c refusals.c refusals_opencl.c
   ${cli}/check/verdict.c ${cli}/check/work.c)
 target_include_directories(module_faults PRIVATE .. ${cli})
 target_compile_definitions(module_faults PRIVATE CL_TARGET_OPENCL_VERSION=120)

@@ -1,13 +1,14 @@
-// module_faults DEVICE N refuses the Nth call that the device's module makes during the medley. The
-// output must be right or the error clear, the medley must then succeed, and nothing may leak.
+// module_faults DEVICE N refuses the Nth call that the device's module makes during the workload.
+// The output must be right or the error clear, the workload must then succeed, and nothing may
+// leak.
 //
 // It prints the function that it refused, and is skipped if there was no such call.
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "cuda/driver/control.h"
-#include "medley.h"
 #include "refusals.h"
+#include "workload.h"
 
 static int nth;
 
@@ -41,10 +42,10 @@ static void a_refused_call_is_survived(hetra_device device) {
   char file[64];
   snprintf(file, sizeof file, "%s.so", backend_of(device).name);
   watch_module(file, nth);
-  (void)play_medley(device, expect_clear);
+  (void)run_workload(device, expect_clear);
   if (!refused_function()) skip("nothing failed");
   trying("after %s was refused", refused_function());
-  must(play_medley(device, expect_clear));
+  must(run_workload(device, expect_clear));
   eventually(holds_only_what_lasts(device),
              "it left %d blocks, %d queues, %d events and %d buffers", held.blocks, held.queues,
              held.events, held.buffers);

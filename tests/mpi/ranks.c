@@ -1,5 +1,5 @@
-// A rank under mpirun: `ranks SCENE HOSTS`, where HOSTS has a letter for each rank, or is "-". It
-// prints what it sees, for python/test_mpi.py to judge.
+// A rank under mpirun: `ranks SCENARIO HOSTS`, where HOSTS has a letter for each rank, or is "-".
+// It prints what it sees, for python/test_mpi.py to judge.
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -79,29 +79,29 @@ static void everything(void) {
   }
 }
 
-// The last rank goes, in the way that the scene names.
-static void lose_a_rank(const char *scene) {
+// The last rank goes, in the way that the scenario names.
+static void lose_a_rank(const char *scenario) {
   hetra_group *group = whole_job();
   report("first call", hetra_barrier(group, NULL));
   if (rank == hetra_group_size(group) - 1) {
     usleep(200000);  // for the launcher to pass the line on
-    if (!strcmp(scene, "killed")) raise(SIGKILL);
-    exit(!strcmp(scene, "fails"));
+    if (!strcmp(scenario, "killed")) raise(SIGKILL);
+    exit(!strcmp(scenario, "fails"));
   }
   report("next call", hetra_barrier(group, NULL));
   hetra_group_release(group);
 }
 
 // Rank 1 goes silent for good, before a call or before a second group forms.
-static void lose_touch(bool is_forming) {
+static void lose_touch(bool in_bootstrap) {
   hetra_group *group = whole_job(), *second = NULL;
   must(hetra_barrier(group, NULL));
   hetra_group_options brief = {sizeof brief, .timeout_seconds = 0.3};
   must(hetra_group_set_timeout(group, brief.timeout_seconds));
-  if (is_forming) hetra_group_release(group);
+  if (in_bootstrap) hetra_group_release(group);
   if (rank == 1) pause();
   report("next call",
-         is_forming ? hetra_group_create(&brief, &second) : hetra_barrier(group, NULL));
+         in_bootstrap ? hetra_group_create(&brief, &second) : hetra_barrier(group, NULL));
 }
 
 // With no failure, a rank's exit waits for another's own work, for longer than the timeout.
@@ -227,7 +227,7 @@ int main(int argc, char **argv) {
   if (!strcmp(argv[1], "everything")) {
     everything();
   } else if (strstr(argv[1], "silent")) {
-    lose_touch(!strcmp(argv[1], "silent-forming"));
+    lose_touch(!strcmp(argv[1], "silent-bootstrap"));
   } else if (!strcmp(argv[1], "works-on")) {
     work_on_alone();
   } else if (!strcmp(argv[1], "exits-early")) {

@@ -1,4 +1,4 @@
-"""hetra.comm: forming groups, and their collectives and messages."""
+"""hetra.comm: creating groups, and their collectives and messages."""
 
 import gc
 import math
@@ -25,7 +25,7 @@ def sum_of_ranks(group):
     return int(group.all_reduce(np.array([group.rank + 1]))[0])
 
 
-# ---- Forming
+# ---- Bootstrap
 
 
 def test_with_no_launcher_a_group_has_one_rank():

@@ -35,8 +35,8 @@ def on_workspaces(function, size=RANKS):
     return on_ranks(size, run)
 
 
-def lent(arguments, lend):
-    return {name: lend(x) if torch.is_tensor(x) else x for name, x in arguments.items()}
+def exported(arguments, export):
+    return {name: export(x) if torch.is_tensor(x) else x for name, x in arguments.items()}
 
 
 def assert_same_bytes(found, expected, name=""):
@@ -72,13 +72,13 @@ def workspace():
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("pattern", Pattern, ids=lambda pattern: pattern.name)
 def test_a_pattern_writes_its_outputs_and_no_others(pattern, library):
-    dtype, lend = LIBRARIES[library]
+    dtype, export = LIBRARIES[library]
     calls = [arguments_for(pattern, rank, dtype) for rank in range(RANKS)]
     expected = outputs_for(pattern, dtype) | expected_for(pattern, calls)
 
     def run(workspace):
         outputs = outputs_for(pattern, dtype)
-        given = lent(calls[workspace.rank] | outputs, lend)
+        given = exported(calls[workspace.rank] | outputs, export)
         result = allreduce_fusion(workspace=workspace, pattern=pattern, **given)
         assert result is given[result_name(pattern)]
         return outputs
@@ -91,9 +91,9 @@ def test_a_pattern_writes_its_outputs_and_no_others(pattern, library):
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("pattern", Pattern, ids=lambda pattern: pattern.name)
 def test_an_omitted_output_comes_from_the_inputs_library(pattern, library, workspace):
-    dtype, lend = LIBRARIES[library]
+    dtype, export = LIBRARIES[library]
     call = arguments_for(pattern, 0, dtype)
-    given = lent(call, lend)
+    given = exported(call, export)
     result = allreduce_fusion(workspace=workspace, pattern=pattern, **given)
     numpy_lacks_it = library == "numpy" and result_name(pattern) == "quant_out"
     assert type(result) is type(given["input"]) or (numpy_lacks_it and type(result) is hetra.Tensor)

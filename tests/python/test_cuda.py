@@ -11,12 +11,14 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 MISUSE = "simulated driver: misuse"
-SOURCES = ROOT / "tests" / "cuda" / "scenes"
+SOURCES = ROOT / "tests" / "cuda" / "scenarios"
 
 
-def scenes_of(table_name, file, area=None):
+def scenarios_of(table_name, file, area=None):
     """Read from the source, so that each is a test of its own even before anything is built."""
-    table = re.search(rf"{table_name}_scenes\[\] = {{(.*?)}};", (SOURCES / file).read_text(), re.S)
+    table = re.search(
+        rf"{table_name}_scenarios\[\] = {{(.*?)}};", (SOURCES / file).read_text(), re.S
+    )
     return [f"{area or Path(file).stem}.{name}" for name in re.findall(r"CHECK\((\w+)\)", table[1])]
 
 
@@ -39,10 +41,12 @@ def simulated(hetra, build):
 
 @pytest.fixture(scope="session")
 def play(simulated, build):
-    """Plays a scene, and gives its verdict: pass or skip."""
+    """Plays a scenario, and gives its verdict: pass or skip."""
 
-    def run(scene, **settings):
-        result = simulated(scene, program=build / "tests" / "cuda" / "cuda_scenes", **settings)
+    def run(scenario, **settings):
+        result = simulated(
+            scenario, program=build / "tests" / "cuda" / "cuda_scenarios", **settings
+        )
         assert result.returncode == 0, f"{settings}: {result.stdout}{result.stderr}"
         return result.stdout[:4]
 
@@ -73,44 +77,44 @@ def test_a_missing_wait_fails_a_check(simulated, kind, check):
     assert any(line.startswith("fail") and "has bits" in line for line in said)
 
 
-@pytest.mark.parametrize("scene", scenes_of("simulator", "simulator.c"))
-def test_the_simulator_enforces_the_drivers_rules(play, scene):
-    assert play(scene, misuses=True) == "pass"
+@pytest.mark.parametrize("scenario", scenarios_of("simulator", "simulator.c"))
+def test_the_simulator_enforces_the_drivers_rules(play, scenario):
+    assert play(scenario, misuses=True) == "pass"
 
 
 # ---- Beside an engine
 
 
 @pytest.mark.parametrize(
-    "scene",
-    scenes_of("engine", "engine.c")
-    + scenes_of("process", "processes.c")
-    + scenes_of("capture", "capture.c")
+    "scenario",
+    scenarios_of("engine", "engine.c")
+    + scenarios_of("process", "processes.c")
+    + scenarios_of("capture", "capture.c")
     + ["failures.repeated_work_leaks_nothing"]
     + ["failures.utilization_is_that_of_the_devices_own_bus"],
 )
-def test_scene(play, scene):
-    assert [play(scene, seed=seed) for seed in range(4)] == ["pass"] * 4
+def test_scenario(play, scenario):
+    assert [play(scenario, seed=seed) for seed in range(4)] == ["pass"] * 4
 
 
-@pytest.mark.parametrize("scene", scenes_of("capture", "capture.c"))
-def test_a_timeline_does_not_get_in_the_way_of_a_capture(play, scene, tmp_path):
-    assert play(scene, env={"HETRA_TRACE": tmp_path / "trace.json"}) == "pass"
+@pytest.mark.parametrize("scenario", scenarios_of("capture", "capture.c"))
+def test_a_timeline_does_not_get_in_the_way_of_a_capture(play, scenario, tmp_path):
+    assert play(scenario, env={"HETRA_TRACE": tmp_path / "trace.json"}) == "pass"
 
 
 # ---- Failures
 
 
-def count_passes(play, scene, setting):
+def count_passes(play, scenario, setting):
     """Fails the first call or piece of work, then the second, until there are no more."""
-    verdicts = (play(scene, seed=n, **setting(n)) for n in itertools.count(1))
+    verdicts = (play(scenario, seed=n, **setting(n)) for n in itertools.count(1))
     return len(list(itertools.takewhile(lambda verdict: verdict == "pass", verdicts)))
 
 
 def test_each_call_may_be_refused(play):
     # The first four find the devices.
-    scene = "failures.a_refused_call_is_survived"
-    assert count_passes(play, scene, lambda n: {"fail": f"any:{n + 4}"}) > 50
+    scenario = "failures.a_refused_call_is_survived"
+    assert count_passes(play, scenario, lambda n: {"fail": f"any:{n + 4}"}) > 50
 
 
 def test_each_allocation_of_the_module_may_fail(simulated, refuse_in_turn):
@@ -120,8 +124,8 @@ def test_each_allocation_of_the_module_may_fail(simulated, refuse_in_turn):
 
 
 def test_each_piece_of_work_may_fault(play):
-    scene = "failures.a_fault_sticks_and_leaves_no_one_waiting"
-    assert count_passes(play, scene, lambda n: {"fault": n}) == 7
+    scenario = "failures.a_fault_sticks_and_leaves_no_one_waiting"
+    assert count_passes(play, scenario, lambda n: {"fault": n}) == 7
 
 
 def devices_of(result):
@@ -180,10 +184,10 @@ def test_no_module_has_the_stub_on_its_run_path(simulated, build):
 
 @pytest.fixture(scope="session")
 def launch(simulated, build):
-    """Plays a scene on several ranks, and gives what rank 0 says of the way that they took."""
+    """Plays a scenario on several ranks, and gives what rank 0 says of the way that they took."""
 
-    def run(scene, ranks, **settings):
-        words = ["run", "-n", ranks, "--", build / "tests" / "cuda" / "cuda_scenes", scene]
+    def run(scenario, ranks, **settings):
+        words = ["run", "-n", ranks, "--", build / "tests" / "cuda" / "cuda_scenarios", scenario]
         result = simulated(*words, devices=4, **settings)
         assert result.stdout.count("pass  ") == ranks, result.stdout + result.stderr
         return re.search(r"over (.*)", result.stderr)[1]
@@ -192,11 +196,11 @@ def launch(simulated, build):
 
 
 @pytest.mark.parametrize(
-    "scene", scenes_of("rank", "ranks.c") + scenes_of("card", "ranks.c", "cards")
+    "scenario", scenarios_of("rank", "ranks.c") + scenarios_of("card", "ranks.c", "cards")
 )
-def test_three_ranks(launch, scene):
-    asks_for_nccl = "nccl" in scene or "different_calls" in scene
-    assert launch(scene, 3, seed=5) == ("nccl" if asks_for_nccl else "cuda-ipc")
+def test_three_ranks(launch, scenario):
+    asks_for_nccl = "nccl" in scenario or "different_calls" in scenario
+    assert launch(scenario, 3, seed=5) == ("nccl" if asks_for_nccl else "cuda-ipc")
 
 
 def test_processes_need_only_one_hardware_queue(launch):
@@ -209,7 +213,7 @@ def test_threads_that_share_a_hardware_queue_time_out_and_do_not_hang(simulated)
     words = ["check", "-d", "cuda:0", "--only", "ranks.two_threads_run_every_pattern"]
     said = (
         simulated(*words, env={"CUDA_DEVICE_MAX_CONNECTIONS": 1, "HETRA_TIMEOUT": seconds}).stdout
-        for seconds in (1, 4, 12)  # on a busy machine, forming the group may time out first
+        for seconds in (1, 4, 12)  # on a busy machine, creating the group may time out first
     )
     assert any(
         re.match(r"fail .* reached its timeout of \d+ s waiting for rank", line) for line in said
@@ -217,7 +221,7 @@ def test_threads_that_share_a_hardware_queue_time_out_and_do_not_hang(simulated)
 
 
 @pytest.mark.parametrize(
-    ("scene", "settings", "way"),
+    ("scenario", "settings", "way"),
     [
         ("cards.sums_are_right_by_default", {"peer_access": "off"}, "nccl: .*PEER_ACCESS"),
         ("cards.replays_and_plain_calls_can_be_mixed", {"peer_access": "off"}, "nccl: "),
@@ -231,16 +235,16 @@ def test_threads_that_share_a_hardware_queue_time_out_and_do_not_hang(simulated)
         ),
     ],
 )
-def test_a_workspace_falls_back_and_says_why(launch, scene, settings, way):
-    assert re.match(way, launch(scene, 2, **settings))
+def test_a_workspace_falls_back_and_says_why(launch, scenario, settings, way):
+    assert re.match(way, launch(scenario, 2, **settings))
 
 
 @pytest.fixture(scope="session")
 def fail_on_rank_0(simulated, build):
-    def run(scene, failure):
+    def run(scenario, failure):
         script = f'[ "$RANK" = 0 ] && export SIMULATED_FAIL={failure}; exec "$@"'
-        scenes = build / "tests" / "cuda" / "cuda_scenes"
-        words = ["run", "-n", 2, "--", "sh", "-c", script, "sh", scenes, scene]
+        scenarios = build / "tests" / "cuda" / "cuda_scenarios"
+        words = ["run", "-n", 2, "--", "sh", "-c", script, "sh", scenarios, scenario]
         return simulated(*words, peer_access="off", env={"HETRA_TIMEOUT": 12})
 
     return run
@@ -261,13 +265,13 @@ def test_an_exchange_that_nccl_refuses_is_an_error_and_no_hang(fail_on_rank_0):
 
 
 @pytest.mark.parametrize(
-    "scene", ["sums_are_right_by_default", "replays_and_plain_calls_can_be_mixed"]
+    "scenario", ["sums_are_right_by_default", "replays_and_plain_calls_can_be_mixed"]
 )
-def test_ranks_on_two_hosts_use_nccl(simulated, build, scene):
+def test_ranks_on_two_hosts_use_nccl(simulated, build, scenario):
     own_host = ["sh", "-c", 'HETRA_HOST=host$OMPI_COMM_WORLD_RANK exec "$@"', "sh"]
     mpirun = [mpi.DEPS / "openmpi" / "bin" / "mpirun", *mpi.FLAGS["openmpi"], "-n", 2]
-    scenes = [build / "tests" / "cuda" / "cuda_scenes", f"cards.{scene}"]
-    program, *words = [*mpi.ISOLATE, *mpirun, *mpi.SPREAD, *own_host, *scenes]
+    scenarios = [build / "tests" / "cuda" / "cuda_scenarios", f"cards.{scenario}"]
+    program, *words = [*mpi.ISOLATE, *mpirun, *mpi.SPREAD, *own_host, *scenarios]
     result = simulated(*words, program=program, env=mpi.SETTINGS)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("pass  ") == 2

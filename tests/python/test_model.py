@@ -34,18 +34,18 @@ def verify(folder, macros, optimisation="-O0"):
     return run("./pan", "-w22", cwd=folder)
 
 
-@pytest.mark.parametrize(("ranks", "steps", "mishaps"), [(3, 3, 1), (3, 1, 2), (2, 4, 2)])
-def test_every_interleaving_keeps_the_properties(tmp_path, ranks, steps, mishaps):
-    report = verify(tmp_path, [f"RANKS={ranks}", f"STEPS={steps}", f"MISHAPS={mishaps}"], "-O1")
+@pytest.mark.parametrize(("ranks", "steps", "faults"), [(3, 3, 1), (3, 1, 2), (2, 4, 2)])
+def test_every_interleaving_keeps_the_properties(tmp_path, ranks, steps, faults):
+    report = verify(tmp_path, [f"RANKS={ranks}", f"STEPS={steps}", f"FAULTS={faults}"], "-O1")
     assert "errors: 0" in report, report
     assert not re.search("not completed|too small|out of memory", report), report
 
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_breaks_its_property(tmp_path, bug):
-    # With no mishaps, nothing but the bug can keep a step from ending.
-    mishaps = int(BUGS[bug] != "sleepers_wake_for_a_step")
-    report = verify(tmp_path, [f"BUG_{bug}", f"MISHAPS={mishaps}"])
+    # With no faults, nothing but the bug can keep a step from ending.
+    faults = int(BUGS[bug] != "sleepers_wake_for_a_step")
+    report = verify(tmp_path, [f"BUG_{bug}", f"FAULTS={faults}"])
     assert re.findall(r"assertion violated (\w+)", report) == [BUGS[bug]], report
 
 

@@ -16,12 +16,12 @@ NAMES = {"openmpi": "Open MPI", "mpich": "MPICH"}
 
 @pytest.fixture
 def mpirun(build):
-    def run(mpi, scene, hosts, *, program="none", flags=(), wrapper=(), env=None):
+    def run(mpi, scenario, hosts, *, program="none", flags=(), wrapper=(), env=None):
         count = len(hosts)
         ranks = build / "tests" / "mpi" / f"ranks-{program}"
         command = [DEPS / mpi / "bin" / "mpirun", *FLAGS[mpi], *flags, "-n", str(count)]
         return subprocess.run(
-            [*ISOLATE, *command, *wrapper, ranks, scene, hosts],
+            [*ISOLATE, *command, *wrapper, ranks, scenario, hosts],
             env={**os.environ, **SETTINGS, **(env or {})},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -99,9 +99,9 @@ def test_a_remote_rank_that_exits_without_leaving_is_named(mpirun, mpi):
 
 
 @each_mpi
-@pytest.mark.parametrize("scene", ["killed", "fails"])
-def test_the_launcher_ends_a_job_whose_remote_rank_dies(mpirun, mpi, scene):
-    result = mpirun(mpi, scene, "ab")
+@pytest.mark.parametrize("scenario", ["killed", "fails"])
+def test_the_launcher_ends_a_job_whose_remote_rank_dies(mpirun, mpi, scenario):
+    result = mpirun(mpi, scenario, "ab")
     assert_all_say(result, [1], "first call: ok")
     assert result.returncode != 0
     assert "next call: ok" not in result.stdout
@@ -109,9 +109,9 @@ def test_the_launcher_ends_a_job_whose_remote_rank_dies(mpirun, mpi, scene):
 
 
 @each_mpi
-@pytest.mark.parametrize("scene", ["silent", "silent-forming"])
-def test_a_process_exits_after_a_remote_rank_has_timed_out(mpirun, mpi, scene):
-    result = mpirun(mpi, scene, "ab")
+@pytest.mark.parametrize("scenario", ["silent", "silent-bootstrap"])
+def test_a_process_exits_after_a_remote_rank_has_timed_out(mpirun, mpi, scenario):
+    result = mpirun(mpi, scenario, "ab")
     assert_all_say(result, [0], "next call: rank 0 ")
     assert "exiting without MPI_Finalize" in result.stderr
 

@@ -30,7 +30,7 @@ def native(pocl, build, tmp_path_factory):
     source = Path(__file__).parent / "opencl_helpers" / "native.c"
     flags = [f"-I{ROOT / 'include'}", f"-L{build}", f"-Wl,-rpath,{build}", "-lhetra", "-lOpenCL"]
     subprocess.run(["cc", source, "-o", program, *flags], check=True)
-    return lambda scene: pocl(scene, program=program).stdout.splitlines()
+    return lambda scenario: pocl(scenario, program=program).stdout.splitlines()
 
 
 def areas(hetra):

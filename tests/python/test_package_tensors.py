@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from package_helpers import held
-from package_helpers.producers import Exchanger, LegacyLender, Lender
+from package_helpers.producers import Exchanger, LegacyProducer, Producer
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.cuda import _memory_viz
 
@@ -166,20 +166,20 @@ def test_indexing_agrees_with_numpy():
 
 
 @pytest.mark.parametrize(
-    "lend",
+    "export",
     [
-        Lender,
-        LegacyLender,
+        Producer,
+        LegacyProducer,
         Exchanger,
         lambda array: array.__dlpack__(),
         lambda array: array.__dlpack__(max_version=(1, 0)),
     ],
 )
-def test_every_protocol_lends_the_memory_itself_and_gives_it_back(lend):
+def test_every_protocol_exports_the_memory_itself_and_gives_it_back(export):
     array = np.zeros(4, np.float32)
     references = sys.getrefcount(array)
-    hetra.fill(lend(array[::-2]), 1)
-    tensor = hetra.from_dlpack(lend(array[:1]))
+    hetra.fill(export(array[::-2]), 1)
+    tensor = hetra.from_dlpack(export(array[:1]))
     hetra.fill(tensor, 2)
     assert array.tolist() == [2, 1, 0, 1]
     assert sys.getrefcount(array) > references
@@ -201,13 +201,13 @@ def test_a_capsule_is_used_once():
         hetra.from_dlpack(capsule)
 
 
-@pytest.mark.parametrize("lend", [lambda array: array, Exchanger, hetra.from_dlpack])
-def test_a_read_only_array_is_an_input_but_no_output(lend):
+@pytest.mark.parametrize("export", [lambda array: array, Exchanger, hetra.from_dlpack])
+def test_a_read_only_array_is_an_input_but_no_output(export):
     array = np.ones(3, np.float32)
     array.flags.writeable = False
-    assert hetra.copy(lend(array), np.zeros(3, np.float32)).tolist() == [1, 1, 1]
+    assert hetra.copy(export(array), np.zeros(3, np.float32)).tolist() == [1, 1, 1]
     with pytest.raises(ValueError, match=r"output is written, but .*read-only"):
-        hetra.fill(lend(array), 0)
+        hetra.fill(export(array), 0)
     assert array.tolist() == [1, 1, 1]
 
 
@@ -244,8 +244,8 @@ def freed(start):
 
 
 UNREADABLE = {
-    "meta": (lambda: torch.ones(4, device="meta"), "cannot lend"),
-    "sparse": (lambda: torch.ones(4).to_sparse(), "cannot lend"),
+    "meta": (lambda: torch.ones(4, device="meta"), "cannot export"),
+    "sparse": (lambda: torch.ones(4).to_sparse(), "cannot export"),
     "fake": (fake, "memory of its own"),
     "wrapper": (Wrapper, "memory of its own"),
     "negated": (lambda: torch.ones(4, dtype=torch.cfloat).conj().imag, "resolve_neg"),
@@ -256,7 +256,7 @@ UNREADABLE = {
     "freed": (lambda: freed(0), "NULL"),
     "freed with an offset": (lambda: freed(100_000), "freed"),
     "nine dimensions": (lambda: torch.ones([1] * 9), "9"),
-    "swapped bytes": (lambda: np.ones(4, ">f4"), "cannot lend"),
+    "swapped bytes": (lambda: np.ones(4, ">f4"), "cannot export"),
     "unaligned": (lambda: np.zeros(17, np.uint8)[1:].view(np.float32), "align"),
     "list": (lambda: [1.0] * 4, "not list"),
 }

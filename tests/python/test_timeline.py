@@ -1,4 +1,4 @@
-"""HETRA_TRACE: what the scenes of tests/timeline/scenes.c draw, and what becomes of the file."""
+"""HETRA_TRACE: what tests/timeline/scenarios.c draws, and what becomes of the file."""
 
 import os
 import random
@@ -15,8 +15,8 @@ REDUCE = "all-reduce of f32[1, 32] (pattern 0, one-shot)"
 
 
 @pytest.fixture
-def scenes(build):
-    return build / "tests" / "timeline_scenes"
+def scenarios(build):
+    return build / "tests" / "timeline_scenarios"
 
 
 @pytest.fixture
@@ -25,12 +25,12 @@ def path(tmp_path):
 
 
 @pytest.fixture
-def play(hetra, scenes, path):
-    """Plays a scene, alone or on so many ranks, and reads its timeline."""
+def play(hetra, scenarios, path):
+    """Plays a scenario, alone or on so many ranks, and reads its timeline."""
 
     def run(*words, ranks=0):
-        command = ("run", "-n", ranks, "--", scenes, *words) if ranks else words
-        alone = {} if ranks else {"program": scenes}
+        command = ("run", "-n", ranks, "--", scenarios, *words) if ranks else words
+        alone = {} if ranks else {"program": scenarios}
         result = hetra(*command, env={"HETRA_TRACE": path}, **alone)
         assert (result.returncode, result.stderr) == (0, "")
         timeline = Timeline(path)
@@ -40,8 +40,10 @@ def play(hetra, scenes, path):
     return run
 
 
-def start(scenes, path, *words, **variables):
-    return subprocess.Popen([scenes, *words], env={**os.environ, "HETRA_TRACE": path, **variables})
+def start(scenarios, path, *words, **variables):
+    return subprocess.Popen(
+        [scenarios, *words], env={**os.environ, "HETRA_TRACE": path, **variables}
+    )
 
 
 # ---- What is drawn
@@ -133,10 +135,10 @@ def test_ranks_share_a_clock_and_waiting_is_shown_apart_though_they_call_exit_di
     assert all(before < each.start < time.monotonic_ns() // 1000 for each in timeline.slices)
 
 
-def test_ranks_of_any_launcher_share_the_file_and_a_rerun_replaces_it(scenes, path):
+def test_ranks_of_any_launcher_share_the_file_and_a_rerun_replaces_it(scenarios, path):
     job = {"WORLD_SIZE": "2", "MASTER_PORT": "29500", "TORCHELASTIC_RUN_ID": uuid.uuid4().hex}
     for _ in range(2):
-        ranks = [start(scenes, path, "late_rank", RANK=str(rank), **job) for rank in (0, 1)]
+        ranks = [start(scenarios, path, "late_rank", RANK=str(rank), **job) for rank in (0, 1)]
         assert [rank.wait() for rank in ranks] == [0, 0]
         check_late_rank(Timeline(path))
 
@@ -154,14 +156,14 @@ def test_a_receive_shows_its_wait_for_the_sender(play):
 
 def test_ranks_that_are_threads_name_their_tracks(play):
     timeline = play("thread_ranks", uuid.uuid4().hex)
-    assert list(timeline.processes.values()) == ["timeline_scenes"]
+    assert list(timeline.processes.values()) == ["timeline_scenarios"]
     found = {each.track: each.arguments["rank"] for each in timeline.named(REDUCE)}
     assert found == {"rank 0": 0, "rank 1": 1}
 
 
-def test_the_launcher_keeps_one_file_for_processes_that_never_overlap(hetra, scenes, path):
+def test_the_launcher_keeps_one_file_for_processes_that_never_overlap(hetra, scenarios, path):
     path.write_text("an earlier run " * 1000)
-    twice = ("sh", "-c", 'cd / && "$0" one_range first && "$0" one_range second', scenes)
+    twice = ("sh", "-c", 'cd / && "$0" one_range first && "$0" one_range second', scenarios)
     relative = {"HETRA_TRACE": path.name}
     result = hetra("run", "-n", 2, "--", *twice, env=relative, under=("env", "-C", path.parent))
     assert (result.returncode, result.stderr) == (0, "")
@@ -170,8 +172,8 @@ def test_the_launcher_keeps_one_file_for_processes_that_never_overlap(hetra, sce
     assert found == [(f"rank {rank}", name) for rank in (0, 1) for name in ("first", "second")]
 
 
-def test_a_killed_rank_leaves_what_it_was_doing(hetra, scenes, path):
-    command = ("run", "-n", 2, "--grace", 60, "--", scenes, "killed_rank")
+def test_a_killed_rank_leaves_what_it_was_doing(hetra, scenarios, path):
+    command = ("run", "-n", 2, "--grace", 60, "--", scenarios, "killed_rank")
     assert hetra(*command, env={"HETRA_TRACE": path}).returncode == 128 + signal.SIGKILL
     timeline = Timeline(path)
     assert timeline.unfinished() == ["doomed"]
@@ -198,17 +200,17 @@ def test_nothing_is_lost_when_many_write_at_once_and_no_line_crosses_a_page(play
         assert content[cut - 4096 : cut].rstrip(b" ").endswith(b"}\n")
 
 
-def test_memory_does_not_grow_with_the_timeline(hetra, scenes, path):
-    result = hetra("flood", 100_000, program=scenes, env={"HETRA_TRACE": path})
+def test_memory_does_not_grow_with_the_timeline(hetra, scenarios, path):
+    result = hetra("flood", 100_000, program=scenarios, env={"HETRA_TRACE": path})
     assert path.stat().st_size > 24 << 20
     assert int(result.stdout) * os.sysconf("SC_PAGESIZE") < 12 << 20
     path.unlink()
 
 
-def test_a_kill_at_any_moment_costs_at_most_the_closing_bracket(scenes, path):
+def test_a_kill_at_any_moment_costs_at_most_the_closing_bracket(scenarios, path):
     for size in random.Random(1).sample(range(1, 300_000), 15):
         path.write_bytes(b"")
-        process = start(scenes, path, "flood", "-1")
+        process = start(scenarios, path, "flood", "-1")
         while path.stat().st_size < size and process.poll() is None:
             continue
         process.kill()
@@ -216,15 +218,15 @@ def test_a_kill_at_any_moment_costs_at_most_the_closing_bracket(scenes, path):
         assert parse(path.read_bytes().removesuffix(b"]") + b"]")
 
 
-def test_the_next_writer_mends_a_file_that_was_cut_short(hetra, scenes, path):
+def test_the_next_writer_mends_a_file_that_was_cut_short(hetra, scenarios, path):
     script = '"$0" flood 100 && truncate -s 8192 "$HETRA_TRACE" && "$0" one_range later'
-    result = hetra("run", "-n", 1, "--", "sh", "-c", script, scenes, env={"HETRA_TRACE": path})
+    result = hetra("run", "-n", 1, "--", "sh", "-c", script, scenarios, env={"HETRA_TRACE": path})
     assert result.returncode == 0
     assert {each.name for each in Timeline(path).slices} == {MANY, "later"}
 
 
-def test_without_the_variable_nothing_is_recorded(hetra, scenes):
-    result = hetra("one_range", "x", program=scenes, env={"HETRA_TRACE": ""})
+def test_without_the_variable_nothing_is_recorded(hetra, scenarios):
+    result = hetra("one_range", "x", program=scenarios, env={"HETRA_TRACE": ""})
     assert (result.returncode, result.stdout, result.stderr) == (0, "off\n", "")
 
 
@@ -232,11 +234,13 @@ def test_without_the_variable_nothing_is_recorded(hetra, scenes):
     ("name", "reason"),
     [("absent/file", "No such file"), (".", "Is a directory"), ("pipe", "not a regular file")],
 )
-def test_an_unwritable_path_warns_once_and_the_job_goes_on(hetra, scenes, tmp_path, name, reason):
+def test_an_unwritable_path_warns_once_and_the_job_goes_on(
+    hetra, scenarios, tmp_path, name, reason
+):
     os.mkfifo(tmp_path / "pipe")
     env = {"HETRA_TRACE": tmp_path / name}
-    alone = hetra("one_range", "x", program=scenes, env=env)
-    job = hetra("run", "-n", 2, "--", scenes, "one_range", "x", env=env)
+    alone = hetra("one_range", "x", program=scenarios, env=env)
+    job = hetra("run", "-n", 2, "--", scenarios, "one_range", "x", env=env)
     for result, ranks in ((alone, 1), (job, 2)):
         assert (result.returncode, result.stdout.count("off")) == (0, ranks)
         [warning] = result.stderr.splitlines()
@@ -244,18 +248,18 @@ def test_an_unwritable_path_warns_once_and_the_job_goes_on(hetra, scenes, tmp_pa
         assert reason in warning
 
 
-def test_running_out_of_room_warns_once_and_leaves_the_file_whole(hetra, scenes, path):
+def test_running_out_of_room_warns_once_and_leaves_the_file_whole(hetra, scenarios, path):
     limit = ("prlimit", "--fsize=200001")
-    result = hetra("flood", 5000, program=scenes, env={"HETRA_TRACE": path}, under=limit)
+    result = hetra("flood", 5000, program=scenarios, env={"HETRA_TRACE": path}, under=limit)
     [warning] = result.stderr.splitlines()
     assert result.returncode == 0
     assert "no room" in warning
     assert 0 < len(Timeline(path).slices) < 10000
 
 
-def test_a_reused_descriptor_is_not_written_to(hetra, scenes, path, tmp_path):
+def test_a_reused_descriptor_is_not_written_to(hetra, scenarios, path, tmp_path):
     own = tmp_path / "own"
     own.write_text("the program's")
-    result = hetra("closes_descriptors", own, program=scenes, env={"HETRA_TRACE": path})
+    result = hetra("closes_descriptors", own, program=scenarios, env={"HETRA_TRACE": path})
     assert (result.returncode, own.read_text()) == (0, "the program's")
     assert "no longer has it open" in result.stderr

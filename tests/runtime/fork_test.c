@@ -276,10 +276,10 @@ TEST(a_living_child_does_not_hide_its_parents_death) {
                   .context = shared_zeroed(sizeof(atomic_int))});
 }
 
-typedef struct forming {
+typedef struct bootstrap_plan {
   hetra_group_id id;
   atomic_int stage;
-} forming;
+} bootstrap_plan;
 
 static bool report_and_give_up_when_told(void *stage) {
   atomic_compare_exchange_strong((atomic_int *)stage, &(int){0}, 1);
@@ -287,7 +287,7 @@ static bool report_and_give_up_when_told(void *stage) {
 }
 
 static void *wait_alone(void *argument) {
-  forming *plan = argument;
+  bootstrap_plan *plan = argument;
   hetra_group_options options = {sizeof options, .interrupt = report_and_give_up_when_told,
                                  .interrupt_context = &plan->stage};
   hetra_group *group;
@@ -302,8 +302,8 @@ static void join_by_plan(member *self) {
   assert_group_works(self->group);
 }
 
-TEST(a_child_forked_while_a_group_forms_does_not_keep_its_meeting_place) {
-  forming *plan = shared_zeroed(sizeof *plan);
+TEST(a_child_forked_while_a_group_forms_does_not_keep_its_listening_socket) {
+  bootstrap_plan *plan = shared_zeroed(sizeof *plan);
   assert_ok(hetra_group_id_create(&plan->id));
   pthread_t thread = start_thread(wait_alone, plan);
   await_count(&plan->stage, 1);

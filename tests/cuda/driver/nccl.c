@@ -21,10 +21,10 @@ typedef struct mailbox {
   uint8_t bytes[MAILBOX_BYTES];
 } mailbox;
 
-typedef struct meeting {
+typedef struct shared_state {
   _Atomic int arrived, devices;  // bit d: a rank is on device d
   mailbox mailboxes[MAX_DEVICES][MAX_DEVICES];
-} meeting;
+} shared_state;
 
 typedef struct transfer {
   mailbox *box;
@@ -43,7 +43,7 @@ typedef struct exchange {
 
 // Never freed, so that a use after the abort is noticed.
 struct ncclComm {
-  meeting *meeting;
+  shared_state *shared_state;
   int rank, size;
   CUcontext context;
   atomic_bool is_aborted;
@@ -129,9 +129,10 @@ static CUresult admit(const char *function, int rules) {
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
   int descriptor;
-  void *bytes = admit(__func__, INITIALIZED) ? NULL : shared_create(sizeof(meeting), &descriptor);
+  void *bytes =
+      admit(__func__, INITIALIZED) ? NULL : shared_create(sizeof(shared_state), &descriptor);
   if (!bytes) return ncclSystemError;
-  munmap(bytes, sizeof(meeting));
+  munmap(bytes, sizeof(shared_state));
   shared_name name = shared_name_of(descriptor);
   memcpy(memset(uniqueId, 0, sizeof *uniqueId), &name, sizeof name);
   return ncclSuccess;
@@ -143,7 +144,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
   shared_name name;
   memcpy(&name, &commId, sizeof name);
   int descriptor;
-  meeting *place =
+  shared_state *place =
       admit(__func__, CONTEXT | UNSAFE) ? NULL : shared_open(name, sizeof *place, &descriptor);
   if (!place || nranks > MAX_DEVICES) return ncclSystemError;
   close(descriptor);
@@ -157,8 +158,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
   if (comm->is_aborted) return bad_usage("was used after its abort");
   *asyncError = ncclInProgress;
-  if (comm->meeting->arrived < comm->size) return ncclSuccess;
-  if (__builtin_popcount((unsigned)comm->meeting->devices) < comm->size) {
+  if (comm->shared_state->arrived < comm->size) return ncclSuccess;
+  if (__builtin_popcount((unsigned)comm->shared_state->devices) < comm->size) {
     comm->failure = ncclInvalidUsage;
   }
   if (comm->unlaunched.count) {
@@ -194,7 +195,8 @@ static ncclResult_t add(bool sends, const void *buffer, size_t size, ncclDataTyp
                         ncclComm_t comm, cudaStream_t stream) {
   if (comm->is_aborted || comm->unlaunched.count) return bad_usage("is aborted or in progress");
   if (type != ncclUint8 || !size || peer == comm->rank) return bad_usage("got an odd transfer");
-  mailbox *box = &comm->meeting->mailboxes[sends ? comm->rank : peer][sends ? peer : comm->rank];
+  mailbox *box =
+      &comm->shared_state->mailboxes[sends ? comm->rank : peer][sends ? peer : comm->rank];
   grouped.communicator = comm;
   grouped.stream = stream;
   grouped.transfers[grouped.count++] = (transfer){box, sends, (uintptr_t)buffer, size};

@@ -1,4 +1,4 @@
-# A stranger's project in one language, C or CXX, which finds Hetra or fetches it from REPOSITORY.
+# A user's project in one language, C or CXX, which finds Hetra or fetches it from REPOSITORY.
 cmake_minimum_required(VERSION 3.21)
 project(consumer LANGUAGES ${LANGUAGE})
 

@@ -15,7 +15,7 @@ import hetra
 from hetra.dag import GPUFuture
 from hetra.decorators import input_guard, tensor_cache
 from package_helpers import held
-from package_helpers.producers import Exchanger, Lender, TorchLike
+from package_helpers.producers import Exchanger, Producer, TorchLike
 
 BACKEND = os.environ["BACKEND"]
 FIRST, SECOND = f"{BACKEND}:0", f"{BACKEND}:1"
@@ -330,7 +330,7 @@ def test_a_result_on_a_device_is_cached_until_someone_could_have_written_it(acce
     assert cached(x) is cached(x)
     hetra.fill(x, 3)
     assert cached(x).tolist() == [3, 3]
-    hetra.fill(Lender(x), 4)
+    hetra.fill(Producer(x), 4)
     assert cached(x).tolist() == [4, 4]
 
 
@@ -363,14 +363,14 @@ def test_the_norm_has_the_bits_of_the_host():
 
 if BACKEND == "cuda":
 
-    def test_a_lender_is_told_the_current_stream():
-        lender, stream = Lender(hetra.empty(1)), hetra.Stream()
-        hetra.fill(lender, 1)
+    def test_a_producer_is_told_the_current_stream():
+        producer, stream = Producer(hetra.empty(1)), hetra.Stream()
+        hetra.fill(producer, 1)
         with stream:
-            hetra.fill(lender, 2)
-        assert lender.streams == [1, stream.native_handle]
+            hetra.fill(producer, 2)
+        assert producer.streams == [1, stream.native_handle]
         stream.synchronize()
-        assert lender.tensor.tolist() == [2]
+        assert producer.tensor.tolist() == [2]
 
     def test_an_export_orders_the_consumers_stream_without_blocking():
         tensor, writer, consumer = hetra.empty(1), hetra.Stream(), hetra.Stream()

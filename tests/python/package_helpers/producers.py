@@ -10,7 +10,7 @@ rename_capsule = PYFUNCTYPE(c_int, py_object, c_char_p)(("PyCapsule_SetName", ap
 USED, TABLE = b"used_dltensor_versioned", b"dlpack_exchange_api"
 
 
-class Lender:
+class Producer:
     """Has only __dlpack__, and notes the streams that it is given."""
 
     def __init__(self, tensor):
@@ -24,7 +24,7 @@ class Lender:
         return self.tensor.__dlpack__(stream=stream, max_version=max_version)
 
 
-class LegacyLender(Lender):
+class LegacyProducer(Producer):
     """From before DLPack 1.0."""
 
     def __dlpack__(self, stream=None):

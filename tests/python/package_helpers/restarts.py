@@ -1,4 +1,4 @@
-"""Two ranks under torchrun. In the first attempt rank 1 crashes while rank 0 is forming a group."""
+"""Two ranks under torchrun. In the first attempt rank 1 crashes while rank 0 creates a group."""
 
 import os
 

@@ -1,4 +1,4 @@
-// Scenes of forming groups.
+// Scenarios of creating groups.
 #include "faults/sweep.h"
 #include "support/store.h"
 
@@ -18,7 +18,7 @@ static hetra_status form_by_id(member *self) {
   return check_group(self->group);
 }
 
-SCENE(a_group_of_one, .size = 1, .forms = true, .counts_inquiries = true) {
+SCENARIO(a_group_of_one, .size = 1, .bootstraps = true, .counts_inquiries = true) {
   hetra_group_options bound = {sizeof bound, .bind_numa_node = true};
   OWNED(hetra_group, launched);
   OWNED(report, calls);
@@ -32,16 +32,18 @@ SCENE(a_group_of_one, .size = 1, .forms = true, .counts_inquiries = true) {
   return form_by_id(self);
 }
 
-SCENE(a_group_of_threads, .size = 2, .forms = true, .holds_on = true, .counts_inquiries = true) {
+SCENARIO(a_group_of_threads, .size = 2, .bootstraps = true, .holds_on = true,
+         .counts_inquiries = true) {
   return form_by_id(self);
 }
 
-SCENE(a_group_of_processes, .size = 3, .processes = true, .forms = true, .holds_on = true) {
+SCENARIO(a_group_of_processes, .size = 3, .processes = true, .bootstraps = true, .holds_on = true) {
   return form_by_id(self);
 }
 
 // A rank that did not call it would leave the others in it for ever.
-static hetra_status gather_by_meeting(void *context, const void *mine, void *all, size_t bytes) {
+static hetra_status gather_through_memory(void *context, const void *mine, void *all,
+                                          size_t bytes) {
   static char table[512];
   member *self = context;
   memcpy(table + bytes * (size_t)self->rank, mine, bytes);
@@ -51,9 +53,9 @@ static hetra_status gather_by_meeting(void *context, const void *mine, void *all
   return HETRA_OK;
 }
 
-SCENE(a_group_from_an_all_gather, .size = 2, .forms = true, .holds_on = true, .symmetric = true,
-      .counts_inquiries = true) {
-  TRY(hetra_group_create_with_all_gather(gather_by_meeting, self, self->rank, self->size,
+SCENARIO(a_group_from_an_all_gather, .size = 2, .bootstraps = true, .holds_on = true,
+         .symmetric = true, .counts_inquiries = true) {
+  TRY(hetra_group_create_with_all_gather(gather_through_memory, self, self->rank, self->size,
                                          &self->job.options, &self->group));
   return check_group(self->group);
 }
@@ -62,7 +64,8 @@ static hetra_store store;
 
 static void create_store(void) { store = store_create(); }
 
-SCENE(a_group_from_a_store, .prepare = create_store, .size = 2, .forms = true, .holds_on = true) {
+SCENARIO(a_group_from_a_store, .prepare = create_store, .size = 2, .bootstraps = true,
+         .holds_on = true) {
   TRY(hetra_group_create_with_store(&store, self->rank, self->size, &self->job.options,
                                     &self->group));
   return check_group(self->group);
@@ -77,9 +80,9 @@ static hetra_status form_reversed(member *self) {
   return check_group(reversed);
 }
 
-SCENE(a_subgroup, .size = 2, .holds_on = true) { return form_reversed(self); }
+SCENARIO(a_subgroup, .size = 2, .holds_on = true) { return form_reversed(self); }
 
-SCENE(a_split, .size = 2, .symmetric = true) {
+SCENARIO(a_split, .size = 2, .symmetric = true) {
   OWNED(hetra_group, alone);
   TRY(hetra_group_split(self->group, self->rank, 0, &self->job.options, &alone));
   return check_group(alone);
@@ -87,7 +90,7 @@ SCENE(a_split, .size = 2, .symmetric = true) {
 
 // ---- Several hosts
 
-SCENE(a_group_on_several_hosts, .size = 3, .hosts = "aab", .forms = true) {
+SCENARIO(a_group_on_several_hosts, .size = 3, .hosts = "aab", .bootstraps = true) {
   hetra_group_options options = self->job.options;
   options.host = self->rank < 2 ? "a" : "b";
   hetra_transport transport = wires_transport(self->wires, self->rank);
@@ -95,13 +98,13 @@ SCENE(a_group_on_several_hosts, .size = 3, .hosts = "aab", .forms = true) {
   return check_group(self->group);
 }
 
-SCENE(a_subgroup_on_several_hosts, .size = 2, .hosts = "ab", .symmetric = true) {
+SCENARIO(a_subgroup_on_several_hosts, .size = 2, .hosts = "ab", .symmetric = true) {
   return form_reversed(self);
 }
 
 // ---- One thread for all ranks
 
-SCENE(a_clique) {
+SCENARIO(a_clique) {
   float values[2][2] = {{1, 2}, {10, 20}};
   OWNED(hetra_clique, clique);
   OWNED(hetra_stream, stream);

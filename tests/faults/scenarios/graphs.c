@@ -1,4 +1,4 @@
-// Scenes of building, compiling and running graphs.
+// Scenarios of building, compiling and running graphs.
 #include "faults/sweep.h"
 
 #define WIDTH 2
@@ -41,7 +41,7 @@ static hetra_status build(member *self, hetra_graph_builder *builder, const hetr
   return HETRA_OK;
 }
 
-// A run that was started may be using the scene's variables, whatever its status.
+// A run that was started may be using the scenario's variables, whatever its status.
 static hetra_status run(hetra_graph *graph, hetra_stream *stream, float expected) {
   float x[WIDTH] = {1, 1}, y[WIDTH];
   OWNED(hetra_future, future);
@@ -70,6 +70,6 @@ static hetra_status compile_and_run(member *self) {
   return run(graph, NULL, self->group ? 14 : 12);
 }
 
-SCENE(a_graph_on_one_rank) { return compile_and_run(self); }
+SCENARIO(a_graph_on_one_rank) { return compile_and_run(self); }
 
-SCENE(a_graph_with_transfers, .size = 2, .symmetric = true) { return compile_and_run(self); }
+SCENARIO(a_graph_with_transfers, .size = 2, .symmetric = true) { return compile_and_run(self); }

@@ -1,4 +1,4 @@
-#include "medley.h"
+#include "workload.h"
 
 enum { COUNT = 500 };
 
@@ -88,7 +88,7 @@ static void release(job *self, hetra_device device, void (*expect_clear)(hetra_s
   expect(self->finished == self->submitted, "a task was finished twice");
 }
 
-hetra_status play_medley(hetra_device device, void (*expect_clear)(hetra_status)) {
+hetra_status run_workload(hetra_device device, void (*expect_clear)(hetra_status)) {
   job *self = allocate(sizeof *self);
   hetra_status status = create(self, device);
   if (status == HETRA_OK) status = work(self);

@@ -1,5 +1,5 @@
-// Scenes of collectives, messages, workspaces and teams.
-#include "faults/scenes/devices.h"
+// Scenarios of collectives, messages, workspaces and teams.
+#include "faults/scenarios/devices.h"
 
 // For two ranks. Each call takes what the one before it left, so the last result depends on all.
 static hetra_status make_every_collective(member *self, hetra_device device) {
@@ -39,15 +39,15 @@ static hetra_status make_every_collective(member *self, hetra_device device) {
   return HETRA_OK;
 }
 
-SCENE(every_collective, .size = 2, .symmetric = true) {
+SCENARIO(every_collective, .size = 2, .symmetric = true) {
   return make_every_collective(self, hetra_cpu(0));
 }
 
-SCENE(every_collective_across_hosts, .size = 2, .hosts = "ab", .symmetric = true) {
+SCENARIO(every_collective_across_hosts, .size = 2, .hosts = "ab", .symmetric = true) {
   return make_every_collective(self, hetra_cpu(0));
 }
 
-SCENE(every_collective_on_a_device, attach_plain_device, .size = 2, .symmetric = true) {
+SCENARIO(every_collective_on_a_device, attach_plain_device, .size = 2, .symmetric = true) {
   return make_every_collective(self, attached(self->rank));
 }
 
@@ -68,7 +68,7 @@ static hetra_status check_fused(member *self, hetra_pattern pattern, bool sharde
   return status == HETRA_OK ? later : status;
 }
 
-SCENE(every_pattern, .size = 2, .symmetric = true) {
+SCENARIO(every_pattern, .size = 2, .symmetric = true) {
   OWNED(hetra_stream, stream);
   STEP(hetra_stream_create(hetra_cpu(0), 0, &stream));
   for (int pattern = 0; pattern <= HETRA_PATTERN_RESIDUAL_RMS_NORM_OUT_DYNAMIC_FP8; pattern++) {
@@ -106,7 +106,7 @@ static hetra_status fuse_from_a_buffer(member *self, hetra_device device, int64_
   return HETRA_OK;
 }
 
-SCENE(a_workspace_is_made_on_all_ranks_or_none, .size = 2, .holds_on = true, .symmetric = true) {
+SCENARIO(a_workspace_is_made_on_all_ranks_or_none, .size = 2, .holds_on = true, .symmetric = true) {
   OWNED(hetra_workspace, workspace);
   TRY(hetra_workspace_create(self->group, NULL, &workspace));
   assert_ok(sum_and_check(workspace, 4, 0));
@@ -114,16 +114,16 @@ SCENE(a_workspace_is_made_on_all_ranks_or_none, .size = 2, .holds_on = true, .sy
 }
 
 // Two ranks would not map each other's buffers.
-SCENE(a_workspace_and_its_buffers, .size = 3, .processes = true, .symmetric = true) {
+SCENARIO(a_workspace_and_its_buffers, .size = 3, .processes = true, .symmetric = true) {
   return fuse_from_a_buffer(self, hetra_cpu(0), 256);
 }
 
-SCENE(a_workspace_on_a_device, attach_plain_device, .size = 2, .symmetric = true) {
+SCENARIO(a_workspace_on_a_device, attach_plain_device, .size = 2, .symmetric = true) {
   return fuse_from_a_buffer(self, attached(self->rank), 2);
 }
 
-SCENE(a_workspace_on_devices_that_reach_each_other, attach_device_with_peers, .size = 2,
-      .symmetric = true) {
+SCENARIO(a_workspace_on_devices_that_reach_each_other, attach_device_with_peers, .size = 2,
+         .symmetric = true) {
   return fuse_from_a_buffer(self, attached(self->rank), 2);
 }
 
@@ -138,7 +138,7 @@ static hetra_status sum_large(member *self, hetra_stream *stream) {
   return HETRA_OK;
 }
 
-SCENE(a_built_in_team, .size = 2, .symmetric = true) {
+SCENARIO(a_built_in_team, .size = 2, .symmetric = true) {
   float *first = large[self->rank], *last = first + COUNT_OF(*large) - 1;
   *first = *last = 1;
   STEP(hetra_group_start_team(self->group, 3));
@@ -162,7 +162,7 @@ static void *follow(void *argument) {
   return NULL;
 }
 
-SCENE(a_team_of_the_callers_threads, .size = 2, .symmetric = true) {
+SCENARIO(a_team_of_the_callers_threads, .size = 2, .symmetric = true) {
   float *first = large[self->rank], *last = first + COUNT_OF(*large) - 1;
   *first = *last = 1;
   hetra_stream *own;

@@ -1,6 +1,6 @@
-// The simulated driver fails some call or some work in the middle of the medley.
+// The simulated driver fails some call or some work in the middle of the workload.
 // Whatever it picks, the output is right or the error is clear; nothing sticks; and nothing leaks.
-#include "scenes.h"
+#include "scenarios.h"
 
 static void expect_clear(hetra_status status) {
   if (status == HETRA_OK) return;
@@ -8,7 +8,7 @@ static void expect_clear(hetra_status status) {
          "the error is not the driver's: %s", hetra_error_message());
 }
 
-static hetra_status play(hetra_device device) { return play_medley(device, expect_clear); }
+static hetra_status play(hetra_device device) { return run_workload(device, expect_clear); }
 
 // Skipped once SIMULATED_FAIL names a call that is never made.
 static void a_refused_call_is_survived(hetra_device device) {
@@ -46,7 +46,7 @@ static void utilization_is_that_of_the_devices_own_bus(hetra_device device) {
   expect(count_of(SIMULATED_CONTEXTS) == 1, "a device that is not used has a context");
 }
 
-const check failure_scenes[] = {
+const check failure_scenarios[] = {
     CHECK(a_refused_call_is_survived),
     CHECK(a_fault_sticks_and_leaves_no_one_waiting),
     CHECK(repeated_work_leaks_nothing),

@@ -1,4 +1,4 @@
-// Scenes of the allocator, tensors and DLPack.
+// Scenarios of the allocator, tensors and DLPack.
 #include "faults/sweep.h"
 #include "support/tensors.h"
 
@@ -12,7 +12,7 @@ static int64_t statistic(hetra_allocator *allocator, const char *key) {
   return value;
 }
 
-SCENE(the_allocator) {
+SCENARIO(the_allocator) {
   hetra_allocator *allocator, *pinned;
   STEP(hetra_device_allocator(hetra_cpu(0), &allocator));
   STEP(hetra_pinned_allocator(hetra_cpu(0), &pinned));
@@ -38,7 +38,7 @@ SCENE(the_allocator) {
   return HETRA_OK;
 }
 
-SCENE(reports_on_memory) {
+SCENARIO(reports_on_memory) {
   hetra_allocator *allocator;
   STEP(hetra_device_allocator(hetra_cpu(0), &allocator));
   STEP(hetra_memory_record_history(allocator, 100));
@@ -59,15 +59,15 @@ SCENE(reports_on_memory) {
 }
 
 // Each tensor that was made calls its deleter once, and one that was not never does.
-typedef struct loan {
+typedef struct external_memory {
   float memory[4];
   atomic_int made, deleted;
-} loan;
+} external_memory;
 
-static void settle_loan(loan *self) { await_count(&self->deleted, self->made); }
+static void await_deletions(external_memory *self) { await_count(&self->deleted, self->made); }
 
-SCENE(tensors) {
-  loan lent __attribute__((cleanup(settle_loan))) = {0};
+SCENARIO(tensors) {
+  external_memory external __attribute__((cleanup(await_deletions))) = {0};
   OWNED(hetra_tensor, plain);
   OWNED(hetra_tensor, pinned);
   OWNED(hetra_tensor, alias);
@@ -77,8 +77,8 @@ SCENE(tensors) {
   STEP(hetra_tensor_create(hetra_cpu(0), HETRA_F32, 1, (int64_t[]){4}, &plain));
   STEP(hetra_tensor_create_pinned(hetra_cpu(0), HETRA_F32, 1, (int64_t[]){4}, &pinned));
   STEP(hetra_tensor_from_view(hetra_tensor_view(plain), &alias));
-  STEP(hetra_tensor_wrap(FLOATS(lent.memory), 0, count_deletion, &lent.deleted, &wrapped));
-  lent.made++;
+  STEP(hetra_tensor_wrap(FLOATS(external.memory), 0, count_deletion, &external.deleted, &wrapped));
+  external.made++;
   // Its worker starts only as the tensor is released.
   STEP(hetra_stream_create(hetra_cpu(0), 0, &fresh));
   STEP(hetra_view_record_stream(hetra_tensor_view(wrapped), fresh));
@@ -86,10 +86,10 @@ SCENE(tensors) {
   STEP(hetra_copy(hetra_tensor_view(plain), hetra_tensor_view(wrapped), stream));
   bool idle;
   STEP(hetra_view_query(hetra_tensor_view(wrapped), &idle));
-  assert_true(!idle && lent.deleted == 0);
+  assert_true(!idle && external.deleted == 0);
   open_gate(closed);
   STEP(hetra_view_synchronize(hetra_tensor_view(wrapped)));
-  assert_floats(lent.memory, 7, 7, 7, 7);
+  assert_floats(external.memory, 7, 7, 7, 7);
   return HETRA_OK;
 }
 
@@ -105,7 +105,7 @@ static void drop_legacy(legacy **managed) {
 }
 
 // An import that fails leaves the descriptor with the caller, who deletes it.
-SCENE(dlpack) {
+SCENARIO(dlpack) {
   OWNED(hetra_stream, stream);
   OWNED(hetra_tensor, original);
   OWNED(hetra_tensor, second);

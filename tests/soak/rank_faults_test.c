@@ -1,5 +1,5 @@
-// In each round a rank is killed or paused at a random moment, from forming its group to leaving
-// it. SOAK_MISHAPS says how many rounds, and SOAK_FIRST_MISHAP which comes first.
+// In each round a rank is killed or paused at a random moment, from creating its group to leaving
+// it. SOAK_FAULTS says how many rounds, and SOAK_FIRST_FAULT which comes first.
 #include <regex.h>
 #include <signal.h>
 #include <sys/wait.h>
@@ -12,48 +12,48 @@
 enum { LARGEST_GROUP = 5, BATCHES = 2 };
 
 // A short pause ends long before the timeout, and a long one once the others have given up.
-typedef enum mishap { KILL, SHORT_PAUSE, LONG_PAUSE, MISHAP_COUNT } mishap;
-static const char *const mishap_names[] = {"kill", "short pause", "long pause"};
+typedef enum fault_kind { KILL, SHORT_PAUSE, LONG_PAUSE, FAULT_COUNT } fault_kind;
+static const char *const fault_names[] = {"kill", "short pause", "long pause"};
 
-typedef enum phase { FORMING, CALLING, BETWEEN_CALLS, LEAVING, GONE, PHASE_COUNT } phase;
-static const char *const phase_names[] = {"forming", "in calls", "between calls", "leaving",
+typedef enum phase { BOOTSTRAP, CALLING, BETWEEN_CALLS, LEAVING, GONE, PHASE_COUNT } phase;
+static const char *const phase_names[] = {"bootstrap", "in calls", "between calls", "leaving",
                                           "gone"};
 
-typedef struct account {
+typedef struct outcome {
   _Atomic phase phase;
   hetra_status status;  // of the first call that failed
   char message[2048];
   double last_sign, longest_silence;  // of life: a return from the library, or a slice of a wait
-} account;
+} outcome;
 
-typedef struct bout {
+typedef struct soak_round {
   int64_t number;
   job job;
   int32_t team;
-  mishap mishap;
+  fault_kind fault;
   int32_t victim;
   // The victim sets a timer for its own signal as it enters the phase, in this batch if it is
   // CALLING.
   phase aim;
   int32_t batch;
-  double fuse, pause;
-  double patience;  // seconds after which the round has hung
+  double delay, pause;
+  double hang_seconds;  // seconds after which the round has hung
   hetra_group_id second_id;
 
-  bool is_lit;
+  bool is_armed;
   phase struck_in;
   atomic_int resumed;
-  account accounts[LARGEST_GROUP];
-} bout;
+  outcome outcomes[LARGEST_GROUP];
+} soak_round;
 
-static bool needs_timeout(const bout *r) {
-  return r->mishap == LONG_PAUSE || (r->mishap == KILL && r->aim == FORMING);
+static bool needs_timeout(const soak_round *r) {
+  return r->fault == LONG_PAUSE || (r->fault == KILL && r->aim == BOOTSTRAP);
 }
 
 // ---- The ranks
 
 static bool show_life(void *context) {
-  account *self = context;
+  outcome *self = context;
   double now = wall_seconds();
   if (self->last_sign > 0 && now - self->last_sign > self->longest_silence) {
     self->longest_silence = now - self->last_sign;
@@ -62,35 +62,35 @@ static bool show_life(void *context) {
   return false;
 }
 
-static void light_fuse(bout *r) {
-  r->is_lit = true;
+static void light_delay(soak_round *r) {
+  r->is_armed = true;
   struct sigevent event = {.sigev_notify = SIGEV_SIGNAL,
-                           .sigev_signo = r->mishap == KILL ? SIGKILL : SIGSTOP};
-  struct itimerspec when = {.it_value.tv_nsec = (long)(r->fuse * 1e9)};
+                           .sigev_signo = r->fault == KILL ? SIGKILL : SIGSTOP};
+  struct itimerspec when = {.it_value.tv_nsec = (long)(r->delay * 1e9)};
   timer_t timer;
   assert_int_equal(timer_create(CLOCK_MONOTONIC, &event, &timer), 0);
   assert_int_equal(timer_settime(timer, 0, &when, NULL), 0);
 }
 
 static void enter(const member *self, phase next, int32_t batch) {
-  bout *r = self->context;
-  if (next != GONE) show_life(&r->accounts[self->rank]);
-  r->accounts[self->rank].phase = next;
+  soak_round *r = self->context;
+  if (next != GONE) show_life(&r->outcomes[self->rank]);
+  r->outcomes[self->rank].phase = next;
   // On a busy machine a timeout may have kept it from its aim.
   bool is_due = (next == r->aim && batch == r->batch) || next == LEAVING;
-  if (self->rank == r->victim && is_due && !r->is_lit) light_fuse(r);
+  if (self->rank == r->victim && is_due && !r->is_armed) light_delay(r);
 }
 
 static hetra_status note(const member *self, hetra_status status) {
-  account *own = &((bout *)self->context)->accounts[self->rank];
+  outcome *own = &((soak_round *)self->context)->outcomes[self->rank];
   own->status = status;
   if (status != HETRA_OK) snprintf(own->message, sizeof own->message, "%s", hetra_error_message());
   return status;
 }
 
 static hetra_status play(member *self, hetra_stream *stream) {
-  const bout *r = self->context;
-  enter(self, FORMING, 0);
+  const soak_round *r = self->context;
+  enter(self, BOOTSTRAP, 0);
   HETRA_TRY(note(self, form_group(self)));
   HETRA_TRY(note(self, hetra_workspace_create(self->group, NULL, &self->workspace)));
   if (r->team) HETRA_TRY(note(self, hetra_group_start_team(self->group, r->team)));
@@ -113,9 +113,9 @@ static hetra_status play(member *self, hetra_stream *stream) {
 
 // Whatever has happened, the others can go on without the victim.
 static void regroup(const member *old) {
-  const bout *r = old->context;
+  const soak_round *r = old->context;
   member self = {old->rank - (old->rank > r->victim), old->size - 1, .id = r->second_id,
-                 .job.options = {sizeof self.job.options, .timeout_seconds = r->patience}};
+                 .job.options = {sizeof self.job.options, .timeout_seconds = r->hang_seconds}};
   join_group(&self);
   assert_ok(sum_and_check(self.workspace, 100, 0));
   leave_group(&self);
@@ -139,16 +139,16 @@ static void assert_all_is_returned(census before) {
 }
 
 static void take_part(member *self) {
-  bout *r = self->context;
+  soak_round *r = self->context;
   bool is_victim = self->rank == r->victim;
   // A stopped member can get a whole process group a SIGHUP.
   if (is_victim) assert_int_equal(setpgid(0, 0), 0);
   self->job.options.interrupt = show_life;
-  self->job.options.interrupt_context = &r->accounts[self->rank];
+  self->job.options.interrupt_context = &r->outcomes[self->rank];
   census before = take_census();
   if (self->wires) before.descriptors -= (self->size - 1) * HETRA_TRANSPORT_TAGS;
   hetra_stream *stream = new_stream();
-  show_life(&r->accounts[self->rank]);
+  show_life(&r->outcomes[self->rank]);
   meet(self);
   (void)!play(self, stream);
   enter(self, LEAVING, 0);
@@ -167,56 +167,56 @@ static int state_of(const member *rank) {
   siginfo_t news = {0};
   assert_int_equal(
       waitid(P_PID, (id_t)rank->process, &news, WEXITED | WSTOPPED | WNOHANG | WNOWAIT), 0);
-  const bout *r = rank->context;
+  const soak_round *r = rank->context;
   bool is_planned =
       rank->rank == r->victim && (news.si_status == SIGKILL || news.si_status == SIGSTOP);
   assert_that(!news.si_status || is_planned, "rank %d has failed", rank->rank);
   return news.si_code;
 }
 
-typedef bool (*milestone)(const bout *r, int32_t rank, int state);
+typedef bool (*milestone)(const soak_round *r, int32_t rank, int state);
 
-static bool victim_is_struck(const bout *r, int32_t rank, int state) {
+static bool victim_is_struck(const soak_round *r, int32_t rank, int state) {
   return rank != r->victim || state;
 }
 
-static bool survivor_has_ended(const bout *r, int32_t rank, int state) {
+static bool survivor_has_ended(const soak_round *r, int32_t rank, int state) {
   return rank == r->victim || state;
 }
 
-static bool has_ended(const bout *r, int32_t rank, int state) {
-  return state == (rank == r->victim && r->mishap == KILL ? CLD_KILLED : CLD_EXITED);
+static bool has_ended(const soak_round *r, int32_t rank, int state) {
+  return state == (rank == r->victim && r->fault == KILL ? CLD_KILLED : CLD_EXITED);
 }
 
-static void await_all(const bout *r, const member *ranks, milestone reached) {
-  for (double deadline = wall_seconds() + r->patience;; sleep_for(0.002)) {
+static void await_all(const soak_round *r, const member *ranks, milestone reached) {
+  for (double deadline = wall_seconds() + r->hang_seconds;; sleep_for(0.002)) {
     int32_t late = -1;
     for (int32_t i = 0; i < ranks->size; i++) {
       if (!reached(r, i, state_of(&ranks[i]))) late = i;
     }
     if (late < 0) return;
     assert_that(wall_seconds() < deadline, "rank %d hangs while %s", late,
-                phase_names[r->accounts[late].phase]);
+                phase_names[r->outcomes[late].phase]);
   }
 }
 
-static void supervise(bout *r) {
-  memset(r->accounts, 0, sizeof r->accounts);
-  r->resumed = r->is_lit = false;
+static void supervise(soak_round *r) {
+  memset(r->outcomes, 0, sizeof r->outcomes);
+  r->resumed = r->is_armed = false;
   r->job.context = r;
   assert_ok(hetra_group_id_create(&r->second_id));
   member *ranks = start_ranks(r->job), *victim = &ranks[r->victim];
   await_all(r, ranks, victim_is_struck);
-  account so_far = r->accounts[r->victim];
+  outcome so_far = r->outcomes[r->victim];
   show_life(&so_far);
   r->struck_in = so_far.phase;
-  if (r->mishap == SHORT_PAUSE) sleep_for(r->pause);
-  if (r->mishap == LONG_PAUSE) await_all(r, ranks, survivor_has_ended);
+  if (r->fault == SHORT_PAUSE) sleep_for(r->pause);
+  if (r->fault == LONG_PAUSE) await_all(r, ranks, survivor_has_ended);
   r->resumed = 1;
-  if (r->mishap != KILL) assert_int_equal(kill(victim->process, SIGCONT), 0);
+  if (r->fault != KILL) assert_int_equal(kill(victim->process, SIGCONT), 0);
   await_all(r, ranks, has_ended);
-  if (r->mishap == KILL) kill_rank(victim);
-  if (r->mishap != SHORT_PAUSE) r->accounts[r->victim].longest_silence = so_far.longest_silence;
+  if (r->fault == KILL) kill_rank(victim);
+  if (r->fault != SHORT_PAUSE) r->outcomes[r->victim].longest_silence = so_far.longest_silence;
   finish_ranks(ranks);
   assert_nothing_is_left();
 }
@@ -231,7 +231,7 @@ static bool matches(const char *text, const char *pattern) {
   return found;
 }
 
-static bool blames(const account *self, int32_t rank) {
+static bool blames(const outcome *self, int32_t rank) {
   if (self->status == HETRA_ERROR_PEER_DIED)
     return matches(self->message, FORMATTED("rank %d died", rank));
   return self->status == HETRA_ERROR_TIMEOUT &&
@@ -241,49 +241,50 @@ static bool blames(const account *self, int32_t rank) {
 }
 
 // What is wrong with a rank's outcome, or NULL.
-static const char *objection(const bout *r, int32_t rank) {
-  const account *self = &r->accounts[rank];
-  if (r->mishap == SHORT_PAUSE) return self->status ? "failed over a short pause" : NULL;
+static const char *objection(const soak_round *r, int32_t rank) {
+  const outcome *self = &r->outcomes[rank];
+  if (r->fault == SHORT_PAUSE) return self->status ? "failed over a short pause" : NULL;
   if (rank == r->victim) return NULL;
   if (self->status == HETRA_OK) {
-    return r->struck_in == FORMING || r->struck_in == BETWEEN_CALLS ? "succeeded without the victim"
-                                                                    : NULL;
+    return r->struck_in == BOOTSTRAP || r->struck_in == BETWEEN_CALLS
+               ? "succeeded without the victim"
+               : NULL;
   }
   if (!blames(self, r->victim)) return "did not name the victim";
   if (r->struck_in >= LEAVING) return "failed although the victim had finished";
   // A rank can die unseen before it has introduced itself. And a loss on another host is reported
   // only after a quarter of a second, which is as long as the short timeout.
-  hetra_status due = r->mishap == KILL ? HETRA_ERROR_PEER_DIED : HETRA_ERROR_TIMEOUT;
-  bool may_time_out = r->struck_in == FORMING || (r->job.hosts && needs_timeout(r));
+  hetra_status due = r->fault == KILL ? HETRA_ERROR_PEER_DIED : HETRA_ERROR_TIMEOUT;
+  bool may_time_out = r->struck_in == BOOTSTRAP || (r->job.hosts && needs_timeout(r));
   return self->status == due || (may_time_out && self->status == HETRA_ERROR_TIMEOUT)
              ? NULL
              : "gave the wrong cause";
 }
 
 // On a busy machine another rank may really have been late, and is then rightly blamed.
-static bool was_disturbed(const bout *r) {
+static bool was_disturbed(const soak_round *r) {
   double timeout = r->job.options.timeout_seconds, notable = timeout < 0.8 ? timeout / 4 : 0.2;
   for (int32_t rank = 0; rank < r->job.size; rank++) {
-    if (r->accounts[rank].longest_silence > notable) return true;
+    if (r->outcomes[rank].longest_silence > notable) return true;
   }
   return false;
 }
 
 // Returns how often the round had to be played again.
-static int play_round(bout *r) {
+static int play_round(soak_round *r) {
   for (int replays = 0;; replays++) {
-    trying("mishap %" PRId64 ": a %s of rank %d of %d, on hosts %s", r->number,
-           mishap_names[r->mishap], r->victim, r->job.size, r->job.hosts ? r->job.hosts : "a");
+    trying("fault %" PRId64 ": a %s of rank %d of %d, on hosts %s", r->number,
+           fault_names[r->fault], r->victim, r->job.size, r->job.hosts ? r->job.hosts : "a");
     supervise(r);
     int32_t rank = 0;
     while (rank < r->job.size && !objection(r, rank)) rank++;
     if (rank == r->job.size) return replays;
     const char *verdict = objection(r, rank);
     assert_that(was_disturbed(r) && replays < 5, "rank %d %s, which was %s: %s", rank, verdict,
-                phase_names[r->struck_in], r->accounts[rank].message);
-    printf("mishap %" PRId64 " is played again: a rank stalled, and rank %d %s\n", r->number, rank,
+                phase_names[r->struck_in], r->outcomes[rank].message);
+    printf("fault %" PRId64 " is played again: a rank stalled, and rank %d %s\n", r->number, rank,
            verdict);
-    if (r->job.options.timeout_seconds < r->patience / 4) r->job.options.timeout_seconds *= 2;
+    if (r->job.options.timeout_seconds < r->hang_seconds / 4) r->job.options.timeout_seconds *= 2;
   }
 }
 
@@ -293,17 +294,17 @@ static double draw_seconds(generator *random, int64_t least_microseconds, int64_
   return (double)random_between(random, least, 2 * least) * 1e-6;
 }
 
-static void draw_round(bout *r, int64_t number) {
+static void draw_round(soak_round *r, int64_t number) {
   static const char *const layouts[] = {"ab", "abc", "aab", "abab", "aabb", "abbb"};
   static const wiring wirings[] = {PROMPT, ERRATIC, LAZY};
-  static const mishap mishaps[] = {KILL, SHORT_PAUSE, KILL, LONG_PAUSE};
-  static const phase aims[] = {FORMING, CALLING, LEAVING, CALLING, FORMING, CALLING, CALLING};
+  static const fault_kind faults[] = {KILL, SHORT_PAUSE, KILL, LONG_PAUSE};
+  static const phase aims[] = {BOOTSTRAP, CALLING, LEAVING, CALLING, BOOTSTRAP, CALLING, CALLING};
   generator random = seeded(~(uint64_t)number << 32);
-  *r = (bout){number,
-              {take_part, .processes = true, .ungrouped = true},
-              .mishap = mishaps[number % 4],
-              .aim = aims[number % 7],
-              .patience = 60};
+  *r = (soak_round){number,
+                    {take_part, .processes = true, .ungrouped = true},
+                    .fault = faults[number % 4],
+                    .aim = aims[number % 7],
+                    .hang_seconds = 60};
   r->job.size = (int32_t)random_between(&random, 2, LARGEST_GROUP);
   if (random_between(&random, 0, 2) == 0) {
     r->job.hosts = layouts[random_between(&random, 0, COUNT_OF(layouts) - 1)];
@@ -313,50 +314,50 @@ static void draw_round(bout *r, int64_t number) {
   r->team = random_between(&random, 0, 3) ? 0 : 2;
   r->victim = (int32_t)random_between(&random, 0, r->job.size - 1);
   r->batch = r->aim == CALLING ? (int32_t)random_between(&random, 0, BATCHES) : 0;
-  r->fuse = r->aim == FORMING ? draw_seconds(&random, 100, 5) : draw_seconds(&random, 4, 8);
+  r->delay = r->aim == BOOTSTRAP ? draw_seconds(&random, 100, 5) : draw_seconds(&random, 4, 8);
   r->pause = draw_seconds(&random, 500, 8);
-  r->job.options.timeout_seconds = needs_timeout(r) ? 0.25 : r->patience / 2;
+  r->job.options.timeout_seconds = needs_timeout(r) ? 0.25 : r->hang_seconds / 2;
 }
 
 TEST(kills_and_pauses_cause_no_hang_no_wrong_answer_and_no_leftovers) {
-  int64_t count = setting("SOAK_MISHAPS", SLOWED ? 8 : 28), first = setting("SOAK_FIRST_MISHAP", 1);
+  int64_t count = setting("SOAK_FAULTS", SLOWED ? 8 : 28), first = setting("SOAK_FIRST_FAULT", 1);
   watch_for_leftovers();
-  bout *r = shared_zeroed(sizeof *r);
-  int struck[MISHAP_COUNT][PHASE_COUNT] = {0}, replays = 0;
+  soak_round *r = shared_zeroed(sizeof *r);
+  int struck[FAULT_COUNT][PHASE_COUNT] = {0}, replays = 0;
   for (int64_t number = first; number < first + count; number++) {
     draw_round(r, number);
     replays += play_round(r);
-    struck[r->mishap][r->struck_in]++;
+    struck[r->fault][r->struck_in]++;
   }
   printf("%-11s", "victim");
   FOR_EACH (name, phase_names) printf(" %13s", *name);
-  for (mishap kind = 0; kind < MISHAP_COUNT; kind++) {
-    printf("\n%-11s", mishap_names[kind]);
+  for (fault_kind kind = 0; kind < FAULT_COUNT; kind++) {
+    printf("\n%-11s", fault_names[kind]);
     FOR_EACH (times, struck[kind]) printf(" %13d", *times);
   }
-  printf("\n%" PRId64 " mishaps passed; %d were played again\n", count, replays);
+  printf("\n%" PRId64 " faults passed; %d were played again\n", count, replays);
 }
 
 // ---- The checks can fail
 
 static void hang(void *unused) {
   (void)unused;
-  bout *r = shared_zeroed(sizeof *r);
-  *r = (bout){.job = {take_part, 2, true, true, {.timeout_seconds = HETRA_NO_TIMEOUT}},
-              .mishap = LONG_PAUSE,
-              .aim = FORMING,
-              .fuse = 1e-6,
-              .patience = 0.3};
+  soak_round *r = shared_zeroed(sizeof *r);
+  *r = (soak_round){.job = {take_part, 2, true, true, {.timeout_seconds = HETRA_NO_TIMEOUT}},
+                    .fault = LONG_PAUSE,
+                    .aim = BOOTSTRAP,
+                    .delay = 1e-6,
+                    .hang_seconds = 0.3};
   watch_for_leftovers();
   supervise(r);
 }
 
 TEST(a_hang_is_found) { assert_check_fails(hang, NULL, "hangs while"); }
 
-static const char *judge(mishap what, phase when, hetra_status status, const char *message) {
-  static bout r;
-  r = (bout){.mishap = what, .victim = 1, .struck_in = when, .accounts[0].status = status};
-  snprintf(r.accounts[0].message, sizeof r.accounts[0].message, "%s", message);
+static const char *judge(fault_kind what, phase when, hetra_status status, const char *message) {
+  static soak_round r;
+  r = (soak_round){.fault = what, .victim = 1, .struck_in = when, .outcomes[0].status = status};
+  snprintf(r.outcomes[0].message, sizeof r.outcomes[0].message, "%s", message);
   const char *verdict = objection(&r, 0);
   return verdict ? verdict : "none";
 }

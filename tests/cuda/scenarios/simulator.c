@@ -3,7 +3,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "scenes.h"
+#include "scenarios.h"
 
 static CUdeviceptr new_buffer(void) {
   CUdeviceptr buffer;
@@ -108,7 +108,7 @@ static void a_forbidden_call_ruins_a_capture(hetra_device device) {
   expect_ruined(stream, CUDA_ERROR_STREAM_CAPTURE_UNJOINED);
 }
 
-const check simulator_scenes[] = {
+const check simulator_scenarios[] = {
     CHECK(a_call_needs_the_right_context),
     CHECK(a_host_function_may_not_call_the_driver),
     CHECK(the_host_cannot_read_device_memory),

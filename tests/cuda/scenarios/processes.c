@@ -5,25 +5,25 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "scenes.h"
+#include "scenarios.h"
 
-#define ROLE "CUDA_SCENE_ROLE"
+#define ROLE "CUDA_SCENARIO_ROLE"
 
 static void expect_success(pid_t child) {
   int ending;
   expect(waitpid(child, &ending, 0) == child && ending == 0, "the other process did not succeed");
 }
 
-// Plays the scene again in a fresh program, with ROLE set and `input` to read from.
-static pid_t start_again(const char *scene, hetra_device device, int input) {
+// Plays the scenario again in a fresh program, with ROLE set and `input` to read from.
+static pid_t start_again(const char *scenario, hetra_device device, int input) {
   char name[128];
-  snprintf(name, sizeof name, "processes.%s", scene);
+  snprintf(name, sizeof name, "processes.%s", scenario);
   hetra_label label = hetra_device_label(device);
   setenv(ROLE, "second", true);
   pid_t child = fork();
   if (child != 0) return child;
   dup2(input, STDIN_FILENO);
-  execl("/proc/self/exe", "cuda_scenes", name, label.text, NULL);
+  execl("/proc/self/exe", "cuda_scenarios", name, label.text, NULL);
   _exit(EXIT_FAILURE);
 }
 
@@ -68,8 +68,8 @@ static void use_and_release(void) {
   must(hetra_memory_empty_cache(allocator));
 }
 
-static void expect_clean_exit(const char *scene, hetra_device device) {
-  expect_success(start_again(scene, device, STDIN_FILENO));
+static void expect_clean_exit(const char *scenario, hetra_device device) {
+  expect_success(start_again(scenario, device, STDIN_FILENO));
 }
 
 // Before main, so that it runs after the driver's own handlers.
@@ -142,7 +142,7 @@ static void a_stream_can_wait_for_another_process(hetra_device device) {
   expect_success(second);
 }
 
-const check process_scenes[] = {
+const check process_scenarios[] = {
     CHECK(a_forked_child_is_refused_and_the_parent_goes_on),
     CHECK(an_exit_handler_may_release_busy_objects),
     CHECK(a_blocked_stream_does_not_prevent_exit),

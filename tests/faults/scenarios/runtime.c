@@ -1,4 +1,4 @@
-// Scenes of devices, modules, streams, events, futures and the timeline.
+// Scenarios of devices, modules, streams, events, futures and the timeline.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -8,7 +8,7 @@
 
 static void have_two_cpus(void) { setenv("HETRA_CPU_DEVICES", "2", 1); }
 
-SCENE(devices, have_two_cpus, .counts_inquiries = true) {
+SCENARIO(devices, have_two_cpus, .counts_inquiries = true) {
   hetra_device second, previous;
   hetra_device_properties properties = {sizeof properties};
   int64_t free_bytes;
@@ -53,7 +53,7 @@ static void offer_modules(void) {
   setenv("HETRA_MODULE_PATH", FAULTS_MODULES, 1);
 }
 
-SCENE(a_module_loaded_by_name, offer_modules) {
+SCENARIO(a_module_loaded_by_name, offer_modules) {
   hetra_device_type type, linked;
   hetra_backend_info info = {sizeof info};
   STEP(hetra_module_load(FAULTS_MODULES "/backend.so", &type));
@@ -66,7 +66,7 @@ SCENE(a_module_loaded_by_name, offer_modules) {
   return HETRA_OK;
 }
 
-SCENE(a_module_that_is_searched_for, offer_modules) {
+SCENARIO(a_module_that_is_searched_for, offer_modules) {
   hetra_device_type type;
   hetra_module_info info = {sizeof info};
   STEP(hetra_backend_find("loaded", &type));
@@ -75,7 +75,7 @@ SCENE(a_module_that_is_searched_for, offer_modules) {
   return HETRA_OK;
 }
 
-SCENE(a_transport_from_a_module, offer_modules) {
+SCENARIO(a_transport_from_a_module, offer_modules) {
   hetra_transport_info info = {sizeof info};
   STEP(hetra_transport_get_info(0, &info));
   assert_int_equal(info.status, HETRA_OK);
@@ -97,7 +97,7 @@ static hetra_status do_nothing(void *argument) {
   return HETRA_OK;
 }
 
-SCENE(streams) {
+SCENARIO(streams) {
   atomic_int ran = 0, finished = 0;
   OWNED(hetra_stream, urgent);
   OWNED(hetra_stream, wrapped);
@@ -124,7 +124,7 @@ SCENE(streams) {
 }
 
 // In a thread's first use, each of these allocates.
-SCENE(current_streams) {
+SCENARIO(current_streams) {
   hetra_stream *usual, *current;
   OWNED(hetra_stream, stream);
   OWNED(hetra_stream, previous);
@@ -139,7 +139,7 @@ SCENE(current_streams) {
   return HETRA_OK;
 }
 
-SCENE(pool_streams) {
+SCENARIO(pool_streams) {
   hetra_stream *first, *next;
   STEP(hetra_pool_stream(hetra_cpu(0), 0, &first));
   // All of them, so that every run keeps as many.
@@ -148,7 +148,7 @@ SCENE(pool_streams) {
   return HETRA_OK;
 }
 
-SCENE(events) {
+SCENARIO(events) {
   atomic_int ran = 0;
   OWNED(hetra_event, start);
   OWNED(hetra_event, end);
@@ -174,7 +174,7 @@ SCENE(events) {
   return HETRA_OK;
 }
 
-SCENE(a_record_that_fails_finishes_nothing) {
+SCENARIO(a_record_that_fails_finishes_nothing) {
   OWNED(hetra_event, event);
   OWNED(hetra_stream, fresh);
   HELD_STREAM(first, closed);
@@ -189,7 +189,7 @@ SCENE(a_record_that_fails_finishes_nothing) {
   return HETRA_OK;
 }
 
-SCENE(a_stream_that_fails) {
+SCENARIO(a_stream_that_fails) {
   OWNED(hetra_event, event);
   OWNED(hetra_stream, stream);
   STEP(hetra_stream_create(hetra_cpu(0), 0, &stream));
@@ -228,7 +228,8 @@ static hetra_status accept_event(hetra_event **event) {
   return HETRA_OK;
 }
 
-SCENE(an_event_between_processes, share_a_mailbox, .size = 2, .processes = true, .forms = true) {
+SCENARIO(an_event_between_processes, share_a_mailbox, .size = 2, .processes = true,
+         .bootstraps = true) {
   OWNED(hetra_event, event);
   hetra_status status = HETRA_OK;
   if (self->rank == 0) {
@@ -248,7 +249,7 @@ static void count_completion(void *counter, hetra_status outcome, hetra_tensor *
   if (outcome == HETRA_OK && value) ++*(atomic_int *)counter;
 }
 
-SCENE(futures) {
+SCENARIO(futures) {
   static atomic_int completions;
   int before = completions;
   OWNED(hetra_tensor, value);
@@ -275,7 +276,7 @@ SCENE(futures) {
   return HETRA_OK;
 }
 
-SCENE(tables_of_futures) {
+SCENARIO(tables_of_futures) {
   OWNED(hetra_future_table, table);
   OWNED(hetra_future, future);
   OWNED(hetra_future, taken);
@@ -316,7 +317,7 @@ static void check_timeline(void) {
   assert_contains(text, "on the thread", "on the stream", "the second");
 }
 
-SCENE(the_timeline, start_timeline) {
+SCENARIO(the_timeline, start_timeline) {
   atomic_int ran = 0;
   OWNED(hetra_stream, second);
   HELD_STREAM(first, closed);
@@ -345,7 +346,8 @@ static void trace_and_exit(void *unused) {
 }
 
 // A thread sanitizer allows no thread in the child of a process that has several.
-SCENE(the_timeline_in_a_forked_child, start_timeline, .size = 1, .processes = true, .forms = true) {
+SCENARIO(the_timeline_in_a_forked_child, start_timeline, .size = 1, .processes = true,
+         .bootstraps = true) {
   if (hetra_trace_enabled()) assert_process_succeeds(start_process(trace_and_exit, NULL));
   return HETRA_OK;
 }

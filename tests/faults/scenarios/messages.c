@@ -1,5 +1,5 @@
-// Scenes of non-blocking messages and the exchange.
-#include "faults/scenes/devices.h"
+// Scenarios of non-blocking messages and the exchange.
+#include "faults/scenarios/devices.h"
 
 #define LONG 40000  // elements: too many to be sent eagerly
 
@@ -43,12 +43,12 @@ static hetra_status pass_messages(member *self, hetra_device device) {
   return HETRA_OK;
 }
 
-SCENE(messages, .size = 2, .symmetric = true) { return pass_messages(self, hetra_cpu(0)); }
+SCENARIO(messages, .size = 2, .symmetric = true) { return pass_messages(self, hetra_cpu(0)); }
 
-SCENE(messages_across_hosts, .size = 2, .hosts = "ab", .symmetric = true) {
+SCENARIO(messages_across_hosts, .size = 2, .hosts = "ab", .symmetric = true) {
   return pass_messages(self, hetra_cpu(0));
 }
 
-SCENE(messages_on_a_device, attach_plain_device, .size = 2, .symmetric = true) {
+SCENARIO(messages_on_a_device, attach_plain_device, .size = 2, .symmetric = true) {
   return pass_messages(self, attached(self->rank));
 }

@@ -1,5 +1,5 @@
-// Scenes of operations, random numbers and the tools for writing operations.
-#include "faults/scenes/devices.h"
+// Scenarios of operations, random numbers and the tools for writing operations.
+#include "faults/scenarios/devices.h"
 #include "support/tensors.h"
 
 #define ROW(tensor) hetra_tensor_view(tensor)
@@ -47,11 +47,13 @@ static hetra_status compute_on(hetra_device device) {
   return HETRA_OK;
 }
 
-SCENE(operations_on_a_stream) { return compute_on(hetra_cpu(0)); }
+SCENARIO(operations_on_a_stream) { return compute_on(hetra_cpu(0)); }
 
-SCENE(operations_staged_through_the_host, attach_plain_device) { return compute_on(attached(0)); }
+SCENARIO(operations_staged_through_the_host, attach_plain_device) {
+  return compute_on(attached(0));
+}
 
-SCENE(copies_between_devices, attach_plain_device) {
+SCENARIO(copies_between_devices, attach_plain_device) {
   float sent[4] = {1, 2, 3, 4}, received[4];
   OWNED(hetra_stream, first);
   OWNED(hetra_stream, second);
@@ -86,7 +88,7 @@ static hetra_status draw(hetra_generator *source, float drawn[3][4], hetra_strea
 }
 
 // A draw that fails leaves the offset alone, so its second try gives the same numbers.
-SCENE(random_numbers) {
+SCENARIO(random_numbers) {
   float queued[3][4], direct[3][4];
   hetra_generator *usual;
   hetra_random_state state;
@@ -124,7 +126,7 @@ static hetra_status narrow(const hetra_view *const *inputs, const void *options,
   return HETRA_OK;
 }
 
-SCENE(autocast_checkpoints_and_the_identity_cache) {
+SCENARIO(autocast_checkpoints_and_the_identity_cache) {
   OWNED(hetra_stream, stream);
   OWNED(hetra_tensor, x);
   OWNED(hetra_tensor, first);
@@ -156,7 +158,7 @@ SCENE(autocast_checkpoints_and_the_identity_cache) {
   return HETRA_OK;
 }
 
-SCENE(the_input_guard) {
+SCENARIO(the_input_guard) {
   float memory[4] = {1, 2, 3, 4};
   OWNED(hetra_stream, stream);
   STEP(hetra_stream_create(hetra_cpu(0), 0, &stream));

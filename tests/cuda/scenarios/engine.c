@@ -1,7 +1,7 @@
 // Sharing streams, memory and the context with an engine that calls the driver itself.
 #include <pthread.h>
 
-#include "scenes.h"
+#include "scenarios.h"
 
 enum { COUNT = 1000 };
 
@@ -233,7 +233,7 @@ static void its_threads_can_be_ranks_on_two_cards(hetra_device device) {
   pthread_join(thread, NULL);
 }
 
-const check engine_scenes[] = {
+const check engine_scenarios[] = {
     CHECK(its_work_on_a_native_handle_follows_a_host_task),
     CHECK(its_own_stream_can_be_wrapped),
     CHECK(handles_0_and_1_are_the_legacy_stream_and_2_is_refused),

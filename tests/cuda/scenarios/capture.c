@@ -1,7 +1,7 @@
 // Capturing local operations into a CUDA graph, and replaying them.
 #include <pthread.h>
 
-#include "scenes.h"
+#include "scenarios.h"
 
 enum { ROWS = 3, HIDDEN = 200, COUNT = ROWS * HIDDEN };
 
@@ -226,7 +226,7 @@ static void a_bad_index_in_a_replay_fails_the_stream(hetra_device device) {
   must_fail(hetra_stream_synchronize(stream), HETRA_ERROR_INVALID_ARGUMENT, "index");
 }
 
-const check capture_scenes[] = {
+const check capture_scenarios[] = {
     CHECK(a_replay_works_on_the_data_of_its_time),
     CHECK(events_fork_and_join_other_streams),
     CHECK(memory_that_a_graph_uses_stays_until_it_is_destroyed),

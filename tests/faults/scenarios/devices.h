@@ -1,6 +1,6 @@
 // The back end of support/remote_backend.h, for the paths that the core takes for a GPU.
-#ifndef HETRA_TESTS_FAULTS_SCENES_DEVICES_H
-#define HETRA_TESTS_FAULTS_SCENES_DEVICES_H
+#ifndef HETRA_TESTS_FAULTS_SCENARIOS_DEVICES_H
+#define HETRA_TESTS_FAULTS_SCENARIOS_DEVICES_H
 
 #include "faults/sweep.h"
 #include "support/mock_backend.h"

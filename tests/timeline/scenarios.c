@@ -1,4 +1,5 @@
-// Small programs whose timelines python/test_timeline.py reads: timeline_scenes SCENE [WORD...]
+// Small programs whose timelines python/test_timeline.py reads: timeline_scenarios SCENARIO
+// [WORD...]
 #include <fcntl.h>
 #include <hetra/hetra.h>
 #include <pthread.h>
@@ -17,7 +18,7 @@ const char *__tsan_default_options(void) {
 
 static void require(bool holds, int line) {
   if (holds) return;
-  fprintf(stderr, "scenes.c:%d failed; the last error is \"%s\"\n", line, hetra_error_message());
+  fprintf(stderr, "scenarios.c:%d failed; the last error is \"%s\"\n", line, hetra_error_message());
   _exit(1);
 }
 
@@ -312,32 +313,32 @@ static void closes_descriptors(void) {
 }
 
 int main(int count, char **arguments) {
-#define SCENE(function) \
+#define SCENARIO(function) \
   { #function, function }
   static const struct {
     const char *name;
     void (*play)(void);
-  } scenes[] = {SCENE(names),
-                SCENE(ranges),
-                SCENE(work),
-                SCENE(events),
-                SCENE(inherited_failure),
-                SCENE(memory),
-                SCENE(late_rank),
-                SCENE(late_sender),
-                SCENE(killed_rank),
-                SCENE(thread_ranks),
-                SCENE(one_range),
-                SCENE(flood),
-                SCENE(forks),
-                SCENE(closes_descriptors)};
+  } scenarios[] = {SCENARIO(names),
+                   SCENARIO(ranges),
+                   SCENARIO(work),
+                   SCENARIO(events),
+                   SCENARIO(inherited_failure),
+                   SCENARIO(memory),
+                   SCENARIO(late_rank),
+                   SCENARIO(late_sender),
+                   SCENARIO(killed_rank),
+                   SCENARIO(thread_ranks),
+                   SCENARIO(one_range),
+                   SCENARIO(flood),
+                   SCENARIO(forks),
+                   SCENARIO(closes_descriptors)};
   alarm(100);
-  for (size_t i = 0; count > 1 && i < sizeof scenes / sizeof *scenes; i++) {
-    if (strcmp(arguments[1], scenes[i].name) != 0) continue;
+  for (size_t i = 0; count > 1 && i < sizeof scenarios / sizeof *scenarios; i++) {
+    if (strcmp(arguments[1], scenarios[i].name) != 0) continue;
     words = arguments + 2;
-    scenes[i].play();
+    scenarios[i].play();
     return 0;
   }
-  fprintf(stderr, "there is no such scene\n");
+  fprintf(stderr, "there is no such scenario\n");
   return 2;
 }

@@ -3,7 +3,7 @@
 // Each rank prints the way that its workspace took.
 #include <stdio.h>
 
-#include "scenes.h"
+#include "scenarios.h"
 
 enum { ROWS = 5, HIDDEN = 1000, COUNT = ROWS * HIDDEN };
 
@@ -27,7 +27,7 @@ static rank join(hetra_device device, bool card_each, const char *backend) {
   must(hetra_group_create(NULL, &self.group));
   self.index = hetra_group_rank(self.group);
   self.size = hetra_group_size(self.group);
-  expect(self.size > 1, "this scene needs a launcher, such as hetra run -n 2");
+  expect(self.size > 1, "this scenario needs a launcher, such as hetra run -n 2");
   if (card_each && hetra_device_count(device.type) < self.size) skip("there are too few cards");
   if (card_each) self.device.index = self.index;
   self.stream = new_stream(self.device);
@@ -173,7 +173,7 @@ static void a_capture_is_refused_and_later_calls_work(hetra_device device) {
   expect_sums(self);
 }
 
-const check rank_scenes[] = {
+const check rank_scenarios[] = {
     CHECK(sums_are_right),
     CHECK(a_death_fails_the_others),
     CHECK(the_engine_may_wait_for_the_device_between_calls),
@@ -247,7 +247,7 @@ static void a_death_ends_a_replay_with_an_error(hetra_device device) {
   leave(&self);
 }
 
-const check card_scenes[] = {
+const check card_scenarios[] = {
     CHECK(sums_are_right_by_default),
     CHECK(sums_are_right_over_nccl),
     CHECK(a_death_fails_the_others_over_nccl),
