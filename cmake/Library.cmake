@@ -16,11 +16,9 @@ endif()
 
 # The library must stay under 1 MB, so what no fast call runs through is not unrolled and cloned.
 if(NOT HETRA_SANITIZE)
-  file(GLOB_RECURSE modest src/future/*.c src/graph/*.c src/comm/device/*.c src/base/trace/*.c
-    src/comm/p2p/*.c src/base/os/suballocator.c src/base/os/liveness.c)
-  foreach(name bridge forming frame group guest health host launcher link pipes store summit)
-    list(APPEND modest src/comm/${name}.c)
-  endforeach()
+  set(modest base/trace future graph comm/shm comm/net comm/sync comm/p2p comm/bootstrap comm/device)
+  list(TRANSFORM modest REPLACE ".+" "src/\\0/*.c")
+  file(GLOB modest ${modest})
   set_property(SOURCE ${modest} ${kernels}/scalar.c APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release,>:-O2>)
 endif()
 

@@ -8,7 +8,8 @@ from pathlib import Path
 # Each may use those before it.
 CORE = [
     "base/os", "base/util", "base/trace", "kernel", "runtime", "memory", "tensor", "ops",
-    "authoring", "future", "comm", "graph", "init",
+    "authoring", "future", "comm/wire", "comm/shm", "comm/net", "comm/sync", "comm/p2p",
+    "comm/group", "comm/bootstrap", "comm/cpu", "comm/device", "comm", "graph", "init",
 ]  # fmt: skip
 
 # The registry calls up to these on first use; see src/init.c.
@@ -29,9 +30,7 @@ def symbols(path: Path, *options: str) -> set[str]:
 def layer_of(source: Path) -> str:
     if source.parts[0] == "backends":
         return "cpu"
-    return "/".join(source.parts[1:-1] if source.parts[1] == "base" else source.parts[1:2]).split(
-        "."
-    )[0]
+    return "/".join(source.parts[1:-1]) or source.stem
 
 
 def may_use(user: str, owner: str, symbol: str, public: set[str]) -> bool:
@@ -44,18 +43,22 @@ def may_use(user: str, owner: str, symbol: str, public: set[str]) -> bool:
     return CORE.index(owner) < CORE.index(user)
 
 
-def violations(objects: Path, public: set[str]) -> list[str]:
-    layers = {path: layer_of(path.relative_to(objects)) for path in sorted(objects.rglob("*.o"))}
+def violations(sources: Path, objects: Path, public: set[str]) -> list[str]:
+    # A build folder keeps the objects of files that have since moved.
+    names = {path: path.relative_to(objects).with_suffix("") for path in objects.rglob("*.o")}
+    layers = {path: layer_of(name) for path, name in names.items() if (sources / name).exists()}
     if not layers:
         return [f"there are no object files under {objects}"]
+    if strays := sorted(set(layers.values()) - {"cpu", *CORE}):
+        return [f"{layer} is not among the layers" for layer in strays]
     owners = {
         symbol: layer
         for path, layer in layers.items()
         for symbol in symbols(path, "--defined-only", "--extern-only")
     }
     found = []
-    for path, layer in layers.items():
-        name = path.relative_to(objects).with_suffix("")
+    for path, layer in sorted(layers.items()):
+        name = names[path]
         for symbol in sorted(symbols(path, "--undefined-only")):
             owner = owners.get(symbol)
             if owner is None and not layer.startswith("base/") and not ANYWHERE.fullmatch(symbol):
@@ -69,7 +72,9 @@ def main(build: Path) -> int:
     library = build / "libhetra.so"
     public = symbols(library, "--dynamic", "--defined-only")
     public = {name for name in public if not re.fullmatch(r"HETRA_[\d.]+", name)}  # version nodes
-    found = violations(build / "CMakeFiles" / "hetra_objects.dir", public)
+    found = violations(
+        Path(__file__).parents[1], build / "CMakeFiles" / "hetra_objects.dir", public
+    )
     found += [f"{name} is exported" for name in sorted(public) if not name.startswith("hetra_")]
     dynamic = subprocess.check_output(["readelf", "--dynamic", str(library)], text=True)
     for needed in re.findall(r"\(NEEDED\).*\[(.+)\]", dynamic):

@@ -3,6 +3,7 @@
 
 #include "base/os/heap.h"
 #include "base/util/sized.h"
+#include "comm/bootstrap/bootstrap.h"
 #include "comm/collectives.h"
 #include "comm/fused.h"
 
@@ -33,7 +34,7 @@ typedef struct founding {
   hetra_group_options group_options;
   hetra_workspace_options workspace_options;
   _Atomic verdict verdict;  // no rank starts to wait before all have a thread
-  hetra_eventcount bell;
+  hetra_eventcount event;
   _Atomic int32_t next_rank;
   atomic_bool has_failed;
   hetra_failure *failures[HETRA_MAX_HOST_RANKS];  // by rank
@@ -49,12 +50,11 @@ static bool is_called_off(void *context) {
 
 static hetra_status form_rank(founding *plan, int32_t rank) {
   clique_rank *self = &plan->clique->ranks[rank];
-  hetra_group_options meeting = plan->group_options;
-  meeting.struct_size = sizeof meeting;
-  meeting.interrupt = is_called_off;
-  meeting.interrupt_context = plan;
-  HETRA_TRY(
-      hetra_group_create_with_id(&plan->id, rank, plan->clique->size, &meeting, &self->group));
+  hetra_group_options local = plan->group_options;
+  local.struct_size = sizeof local;
+  local.interrupt = is_called_off;
+  local.interrupt_context = plan;
+  HETRA_TRY(hetra_group_create_with_id(&plan->id, rank, plan->clique->size, &local, &self->group));
   self->group->channel.options.interrupt = plan->group_options.interrupt;
   self->group->channel.options.interrupt_context = plan->group_options.interrupt_context;
   hetra_workspace_options options = plan->workspace_options;
@@ -68,7 +68,7 @@ static bool is_decided(void *plan) {
 
 static void *found(void *argument) {
   founding *plan = argument;
-  hetra_wait(&plan->bell, is_decided, plan, 0, HETRA_FOREVER);
+  hetra_wait(&plan->event, is_decided, plan, 0, HETRA_FOREVER);
   if (atomic_load(&plan->verdict) == CANCELLED) return NULL;
   int32_t rank = atomic_fetch_add(&plan->next_rank, 1);
   hetra_status status = form_rank(plan, rank);
@@ -103,7 +103,7 @@ static hetra_status form(founding *plan) {
     started += status == HETRA_OK;
   }
   atomic_store(&plan->verdict, status == HETRA_OK ? GO : CANCELLED);
-  hetra_eventcount_notify(&plan->bell);
+  hetra_eventcount_notify(&plan->event);
   found(plan);
   while (started > 0) hetra_thread_join(threads[--started]);
   return status == HETRA_OK ? raise_cause(plan) : status;

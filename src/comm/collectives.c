@@ -1,9 +1,9 @@
 // The collectives' arguments: checked, and turned into a routing or a reduction.
 #include "comm/collectives.h"
 
+#include "comm/cpu/reduction.h"
+#include "comm/cpu/routing.h"
 #include "comm/device/calls.h"
-#include "comm/reduction.h"
-#include "comm/routing.h"
 
 hetra_status hetra_barrier(hetra_group *group, hetra_stream *stream) {
   HETRA_REQUIRE(group);

@@ -2,7 +2,7 @@
 #ifndef HETRA_COMM_COLLECTIVES_H
 #define HETRA_COMM_COLLECTIVES_H
 
-#include "comm/call.h"
+#include "comm/group/call.h"
 #include "hetra/collectives.h"
 
 // Checks the arguments of hetra_all_reduce and describes the call, without making it.

@@ -2,9 +2,9 @@
 #include "comm/fused.h"
 
 #include "base/util/sized.h"
+#include "comm/cpu/reduction.h"
 #include "comm/device/calls.h"
 #include "comm/pattern.h"
-#include "comm/reduction.h"
 #include "comm/workspace.h"
 #include "ops/moe.h"
 #include "ops/norm.h"
@@ -87,11 +87,11 @@ hetra_status hetra_fused_check(const hetra_workspace *workspace, const hetra_pat
 
 static hetra_status submit_on_device(hetra_workspace *workspace, hetra_group *group,
                                      const hetra_fused *call, hetra_stream *stream) {
-  hetra_fabric *fabric;
+  hetra_device_comm *comm;
   HETRA_TRY(hetra_operands_use(&call->operands, &stream));
-  HETRA_TRY(hetra_workspace_fabric(workspace, group, hetra_stream_capture(stream), &fabric));
-  hetra_status status = hetra_device_reduce(group, fabric, call, stream);
-  hetra_fabric_release(fabric);
+  HETRA_TRY(hetra_workspace_device_comm(workspace, group, hetra_stream_capture(stream), &comm));
+  hetra_status status = hetra_device_reduce(group, comm, call, stream);
+  hetra_device_comm_release(comm);
   return status;
 }
 

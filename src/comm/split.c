@@ -1,5 +1,5 @@
 // Splitting a group: the ranks learn each other's colors and keys, and then form subgroups.
-#include "comm/routing.h"
+#include "comm/cpu/routing.h"
 #include "hetra/collectives.h"
 
 typedef struct choice {

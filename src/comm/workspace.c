@@ -3,10 +3,10 @@
 #include "base/os/heap.h"
 #include "base/os/shared_memory.h"
 #include "base/util/sized.h"
-#include "comm/buffers.h"
 #include "comm/device/calls.h"
 #include "comm/device/window.h"
-#include "comm/health.h"
+#include "comm/group/buffers.h"
+#include "comm/sync/health.h"
 
 #define SHARED_MEMORY "shm"
 
@@ -15,7 +15,7 @@ struct hetra_workspace {
   int32_t rank, size;
   int64_t capacity;
   char backend[32];  // that was asked for, or empty
-  hetra_fabric_slot fabric;
+  hetra_device_comm_slot device_comm;
 
   hetra_object_lock lock;  // a fork can find nothing half changed under it that a child would use
   hetra_group *group;      // NULL once closed
@@ -41,11 +41,12 @@ static hetra_status check_device(hetra_device device, const char *backend) {
                     hetra_device_label(device).text, SHARED_MEMORY);
 }
 
-hetra_status hetra_workspace_fabric(hetra_workspace *workspace, hetra_group *group, bool capturing,
-                                    hetra_fabric **fabric) {
-  hetra_fabric_wishes wishes = {*workspace->backend ? workspace->backend : NULL,
-                                workspace->capacity, capturing};
-  return hetra_fabric_acquire(&workspace->fabric, group, workspace->device, &wishes, fabric);
+hetra_status hetra_workspace_device_comm(hetra_workspace *workspace, hetra_group *group,
+                                         bool capturing, hetra_device_comm **comm) {
+  hetra_device_comm_options options = {*workspace->backend ? workspace->backend : NULL,
+                                       workspace->capacity, capturing};
+  return hetra_device_comm_acquire(&workspace->device_comm, group, workspace->device, &options,
+                                   comm);
 }
 
 static hetra_status agree(hetra_group *group, hetra_description description, hetra_device device) {
@@ -106,9 +107,9 @@ hetra_status hetra_workspace_create(hetra_group *group, const hetra_workspace_op
   if (status != HETRA_OK) return refuse(group, status);
   status = agree(group, shape, created->has_device ? created->device : hetra_current_device());
   if (status == HETRA_OK && created->device.type != HETRA_DEVICE_CPU) {
-    hetra_fabric *fabric = NULL;
-    status = hetra_workspace_fabric(created, group, false, &fabric);
-    hetra_fabric_release(fabric);
+    hetra_device_comm *comm = NULL;
+    status = hetra_workspace_device_comm(created, group, false, &comm);
+    hetra_device_comm_release(comm);
   }
   if (status == HETRA_OK) {
     *workspace = created;
@@ -125,14 +126,14 @@ hetra_workspace *hetra_workspace_retain(hetra_workspace *workspace) {
 
 void hetra_workspace_release(hetra_workspace *workspace) {
   if (!workspace || !hetra_reference_drop(&workspace->references)) return;
-  hetra_fabric_vacate(&workspace->fabric);
+  hetra_device_comm_slot_close(&workspace->device_comm);
   hetra_group_release(workspace->group);
   hetra_heap_free(workspace);
 }
 
 void hetra_workspace_close(hetra_workspace *workspace) {
   if (!workspace) return;
-  hetra_fabric_vacate(&workspace->fabric);
+  hetra_device_comm_slot_close(&workspace->device_comm);
   hetra_object_lock_acquire(&workspace->lock);
   hetra_group *group = workspace->group;
   workspace->group = NULL;
@@ -172,13 +173,13 @@ static void describe_device(hetra_workspace *workspace, hetra_workspace_info *in
   if (!is_on_device) return;
   info->backend = HETRA_STAGED;
   info->buffer_bytes = INT64_MAX;
-  hetra_object_lock_acquire(&workspace->fabric.lock);
-  const hetra_fabric *fabric = workspace->fabric.fabric;
-  if (fabric) {
-    info->backend = fabric->name;
-    hetra_append(info->fallback, sizeof info->fallback, "%s", fabric->fallback);
+  hetra_object_lock_acquire(&workspace->device_comm.lock);
+  const hetra_device_comm *comm = workspace->device_comm.comm;
+  if (comm) {
+    info->backend = comm->name;
+    hetra_append(info->fallback, sizeof info->fallback, "%s", comm->fallback);
   }
-  hetra_object_lock_release(&workspace->fabric.lock);
+  hetra_object_lock_release(&workspace->device_comm.lock);
 }
 
 hetra_status hetra_workspace_get_info(const hetra_workspace *workspace,
@@ -189,7 +190,7 @@ hetra_status hetra_workspace_get_info(const hetra_workspace *workspace,
                                .world_size = workspace->size,
                                .capacity_bytes = workspace->capacity,
                                .staging_bytes = sizeof(hetra_segment),
-                               .buffer_bytes = HETRA_ANNEX_BYTES};
+                               .buffer_bytes = HETRA_SHARED_HEAP_BYTES};
   describe_device((hetra_workspace *)workspace, &ours);
   return hetra_sized_write("hetra_workspace_info", &ours, sizeof ours,
                            HETRA_SIZE_THROUGH(hetra_workspace_info, staging_bytes), info);
@@ -233,12 +234,12 @@ static hetra_device device_for_tensors(hetra_workspace *workspace) {
 // Peers cannot read what does not fit in a window, and a call then copies it.
 static hetra_status allocate_on_device(hetra_workspace *workspace, const hetra_view *view,
                                        int64_t bytes, hetra_tensor **tensor) {
-  hetra_fabric *fabric = hetra_fabric_peek(&workspace->fabric);
+  hetra_device_comm *comm = hetra_device_comm_peek(&workspace->device_comm);
   hetra_tensor *shared = NULL;
-  hetra_status status = fabric && fabric->window && bytes
-                            ? hetra_window_allocate(fabric->window, *view, bytes, &shared)
+  hetra_status status = comm && comm->window && bytes
+                            ? hetra_window_allocate(comm->window, *view, bytes, &shared)
                             : HETRA_OK;
-  hetra_fabric_release(fabric);
+  hetra_device_comm_release(comm);
   HETRA_TRY(status);
   if (!shared)
     return hetra_tensor_create(view->device, view->dtype, view->rank, view->shape, tensor);

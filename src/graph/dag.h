@@ -6,7 +6,7 @@
 #ifndef HETRA_GRAPH_DAG_H
 #define HETRA_GRAPH_DAG_H
 
-#include "comm/description.h"
+#include "comm/wire/description.h"
 #include "hetra/graph.h"
 
 #define HETRA_NAME_SIZE 64

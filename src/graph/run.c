@@ -1,8 +1,8 @@
 // Submitting a run, and its tasks.
 #include "base/os/fork.h"
-#include "comm/group.h"
-#include "comm/health.h"
-#include "comm/queued.h"
+#include "comm/group/group.h"
+#include "comm/group/queued.h"
+#include "comm/sync/health.h"
 #include "future/future.h"
 #include "graph/graph.h"
 #include "hetra/trace.h"

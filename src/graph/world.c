@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "base/os/heap.h"
-#include "comm/call.h"
+#include "comm/group/call.h"
 #include "hetra/collectives.h"
 #include "hetra/fusion.h"
 

@@ -1,5 +1,5 @@
 // The checksum by which sharded ranks compare their gammas.
-#include "base/util/checksum.h"
+#include "kernel/checksum.h"
 
 #include "support/test.h"
 

@@ -1,6 +1,6 @@
 // Each limit of docs/limits.md, at its value and one past it. The numbers are written out, so that
 // a change to one fails here.
-#include "comm/frame.h"
+#include "comm/net/frame.h"
 #include "support/mock_backend.h"
 #include "support/ranks.h"
 #include "support/remote_backend.h"
@@ -21,7 +21,7 @@ static void repeat(int32_t peer) {
   *pair.heard = *pair.said;
   pair.heard->header.rank = peer;
   if (pair.said->header.kind == HETRA_FRAME_HELLO)
-    pair.heard->header.hello.site = (uint64_t)peer / 64;
+    pair.heard->header.hello.host_id = (uint64_t)peer / 64;
   hetra_frame_seal(pair.heard);
   hetra_transfer_finish(pair.send, HETRA_OK);
   hetra_transfer_finish(pair.receive, HETRA_OK);

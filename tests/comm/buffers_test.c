@@ -5,7 +5,7 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
-#include "comm/buffers.h"
+#include "comm/group/buffers.h"
 #include "support/allocations.h"
 #include "support/ranks.h"
 #include "support/streams.h"

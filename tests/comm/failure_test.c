@@ -4,7 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "comm/group.h"
+#include "comm/group/group.h"
 #include "support/ranks.h"
 #include "support/streams.h"
 
@@ -371,11 +371,11 @@ static void abort_in_two_threads(member *self) {
   hetra_failure_record *own = &channel->segments[0]->failures[HETRA_FIRST_FAILURE];
   atomic_flag_test_and_set(&own->is_taken);
   pthread_t second = start_thread(abort_and_look, self->group);
-  while (!hetra_eventcount_has_sleepers(&channel->commons->bell)) sleep_for(1e-3);
+  while (!hetra_eventcount_has_sleepers(&channel->control->event)) sleep_for(1e-3);
   own->status = HETRA_ERROR_ABORTED;
   strcpy(own->text, "the first");
-  atomic_store(&channel->commons->reporters[HETRA_FIRST_FAILURE], 1);
-  hetra_eventcount_notify(&channel->commons->bell);
+  atomic_store(&channel->control->reporters[HETRA_FIRST_FAILURE], 1);
+  hetra_eventcount_notify(&channel->control->event);
   join_thread(second);
 }
 

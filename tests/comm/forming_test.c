@@ -1,7 +1,8 @@
 // Groups that form from an id, an all-gather function or a parent, and those that cannot.
 #include <unistd.h>
 
-#include "comm/channel.h"
+#include "comm/bootstrap/identity.h"
+#include "comm/shm/channel.h"
 #include "support/ranks.h"
 #include "support/streams.h"
 

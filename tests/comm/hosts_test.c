@@ -1,8 +1,8 @@
 // Groups that span hosts: how they form, what crosses between the hosts, and how they fail.
 #include <unistd.h>
 
-#include "comm/bridge.h"
-#include "comm/group.h"
+#include "comm/bootstrap/bootstrap.h"
+#include "comm/net/proxy.h"
 #include "support/ranks.h"
 #include "support/streams.h"
 #include "support/twins.h"
@@ -214,8 +214,8 @@ static void address_scattered_bytes(member *self) {
     for (int64_t i = 0; i < places; i++) {
       int64_t offset = i * 29 % PLACES * PITCH + self->rank;
       memset(hetra_channel_outbox(channel) + offset, (int)(places + i), LENGTH);
-      hetra_channel_address(channel, 1 - self->rank, offset + 9, LENGTH - 9);
-      hetra_channel_address(channel, HETRA_EVERY_PEER, offset, 10);
+      hetra_channel_publish(channel, 1 - self->rank, offset + 9, LENGTH - 9);
+      hetra_channel_publish(channel, HETRA_EVERY_PEER, offset, 10);
     }
     assert_ok(hetra_channel_exchange(channel));
     const char *theirs = hetra_channel_inbox(channel, 1 - self->rank) + 1 - self->rank;

@@ -1,5 +1,5 @@
 // Collectives among streams, threads and other groups.
-#include "comm/group.h"
+#include "comm/group/group.h"
 #include "support/ranks.h"
 #include "support/streams.h"
 

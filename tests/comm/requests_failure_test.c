@@ -2,7 +2,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "comm/group.h"
+#include "comm/group/group.h"
 #include "support/messages.h"
 #include "support/streams.h"
 

@@ -1,5 +1,5 @@
 // Non-blocking messages and the exchange, while all goes well.
-#include "comm/group.h"
+#include "comm/group/group.h"
 #include "comm/p2p/endpoint.h"
 #include "future/future.h"
 #include "support/messages.h"

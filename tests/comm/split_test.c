@@ -1,5 +1,5 @@
 // Splitting a group by color and key.
-#include "comm/group.h"
+#include "comm/group/group.h"
 #include "support/ranks.h"
 
 // Fails unless the group's ranks are these ranks of the world, in this order.

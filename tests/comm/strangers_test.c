@@ -8,7 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "comm/frame.h"
+#include "comm/net/frame.h"
 #include "support/callers.h"
 #include "support/ranks.h"
 
@@ -17,13 +17,13 @@
 #define OTHER_VERSION UINT64_C(0x0009000800070006)
 #define BOTH_VERSIONS "Hetra 9.8.7 (protocol 6)", "has " HETRA_VERSION_STRING " (protocol"
 
-static hetra_address address_of(const member *self) {
-  hetra_venue venue;
-  assert_ok(hetra_venue_from_id(&self->id, &venue));
-  return hetra_venue_address(venue);
+static hetra_socket_name address_of(const member *self) {
+  hetra_address address;
+  assert_ok(hetra_address_from_id(&self->id, &address));
+  return hetra_address_socket_name(address);
 }
 
-static int keep_calling(hetra_address address) {
+static int keep_calling(hetra_socket_name address) {
   for (double deadline = wall_seconds() + 60;; sleep_for(1e-3)) {
     int connection = call_at(address);
     if (connection >= 0) return connection;
@@ -47,13 +47,14 @@ static void assert_turned_away(int connection) {
 
 // ---- Strays and crowds
 
-static void send_strays(hetra_address address) {
+static void send_strays(hetra_socket_name address) {
   struct {
-    hetra_word word;
+    hetra_local_message word;
     char more;
-  } hello = {word_from(1, 2, HETRA_WORD_HELLO)};
-  hetra_word go = word_from(1, 2, HETRA_WORD_GO), outsider = word_from(2, 2, HETRA_WORD_HELLO);
-  hetra_word damaged = hello.word;
+  } hello = {word_from(1, 2, HETRA_LOCAL_HELLO)};
+  hetra_local_message go = word_from(1, 2, HETRA_LOCAL_GO),
+                      outsider = word_from(2, 2, HETRA_LOCAL_HELLO);
+  hetra_local_message damaged = hello.word;
   damaged.stamp.version++;
   const char request[] = "GET / HTTP/1.1\r\n\r\n";
   const struct {
@@ -64,10 +65,10 @@ static void send_strays(hetra_address address) {
                 {request, sizeof request},
                 {request, sizeof request, MOST_PASSED_DESCRIPTORS},
                 {&hello, sizeof(hetra_stamp), 2},
-                {&hello, sizeof(hetra_word) - 1, 2},
-                {&hello, sizeof(hetra_word) + 1, 2},
-                {&hello, sizeof(hetra_word), 0},
-                {&hello, sizeof(hetra_word), 1},
+                {&hello, sizeof(hetra_local_message) - 1, 2},
+                {&hello, sizeof(hetra_local_message) + 1, 2},
+                {&hello, sizeof(hetra_local_message), 0},
+                {&hello, sizeof(hetra_local_message), 1},
                 {&go, sizeof go, 2},
                 {&outsider, sizeof outsider, 2},
                 {&damaged, sizeof damaged, 2}};
@@ -129,11 +130,11 @@ static void lead_a_crowd(member *self) {
   }
   await_count(stage, 1);
   int guest = keep_calling(address_of(self)), crowd[CROWD];
-  hetra_word hello = word_from(1, 2, HETRA_WORD_HELLO);
+  hetra_local_message hello = word_from(1, 2, HETRA_LOCAL_HELLO);
   assert_true(say(guest, &hello, sizeof hello, 2));
   FOR_EACH (each, crowd) *each = keep_calling(address_of(self));
   *stage = 2;
-  assert_int_equal(hear(guest, true).kind, HETRA_WORD_WELCOME);
+  assert_int_equal(hear(guest, true).kind, HETRA_LOCAL_WELCOME);
 }
 
 TEST(a_crowd_behind_a_rank_does_not_push_it_out) { run_pair(lead_a_crowd); }
@@ -141,7 +142,7 @@ TEST(a_crowd_behind_a_rank_does_not_push_it_out) { run_pair(lead_a_crowd); }
 static void join_through_a_flood(member *self) {
   atomic_int *formed = self->context;
   if (self->rank == 3) {
-    hetra_address address = address_of(self);
+    hetra_socket_name address = address_of(self);
     for (close(keep_calling(address)), meet(self); *formed < 3;) {
       int connection = call_at(address);
       if (connection >= 0) close(connection);
@@ -203,8 +204,8 @@ static void require_root(void) {
 
 static void follow_another_user(member *self) {
   if (self->rank == 1) {
-    hetra_address address = address_of(self);
-    hetra_word hello = word_from(1, 2, HETRA_WORD_HELLO);
+    hetra_socket_name address = address_of(self);
+    hetra_local_message hello = word_from(1, 2, HETRA_LOCAL_HELLO);
     become(OTHER_USER);
     int connection = keep_calling(address);
     say(connection, &hello, sizeof hello, 2);
@@ -222,7 +223,7 @@ TEST(another_users_greeting_and_use_of_the_id_are_refused_and_the_group_forms) {
 
 static void find_the_venue_taken(member *self) {
   if (self->rank == 1) {
-    hetra_address address = address_of(self);
+    hetra_socket_name address = address_of(self);
     become(OTHER_USER);
     assert_true(listen_at(address) >= 0);
     become(0);
@@ -262,9 +263,9 @@ TEST(an_all_gather_between_two_users_fails_on_both) {
 // ---- Other versions
 
 // Of another version's word, only the start is known.
-static void say_in_another_version(int connection, int32_t rank, hetra_word_kind kind) {
-  hetra_word word = {.stamp = HETRA_STAMP_OF(OTHER_VERSION), .kind = kind, .rank = rank};
-  assert_true(say(connection, &word, offsetof(hetra_word, size), 0));
+static void say_in_another_version(int connection, int32_t rank, hetra_local_message_kind kind) {
+  hetra_local_message word = {.stamp = HETRA_STAMP_OF(OTHER_VERSION), .kind = kind, .rank = rank};
+  assert_true(say(connection, &word, offsetof(hetra_local_message, size), 0));
 }
 
 static void be_greeted_by_another_version(member *self) {
@@ -274,13 +275,13 @@ static void be_greeted_by_another_version(member *self) {
     return;
   }
   int same = keep_calling(address_of(self)), other = keep_calling(address_of(self));
-  hetra_word hello = word_from(1, 3, HETRA_WORD_HELLO);
+  hetra_local_message hello = word_from(1, 3, HETRA_LOCAL_HELLO);
   assert_true(say(same, &hello, sizeof hello, 2));
-  assert_int_equal(hear(same, true).kind, HETRA_WORD_WELCOME);
-  say_in_another_version(other, 2, HETRA_WORD_HELLO);
-  const hetra_word verdicts[] = {hear(same, true), hear(other, true)};
+  assert_int_equal(hear(same, true).kind, HETRA_LOCAL_WELCOME);
+  say_in_another_version(other, 2, HETRA_LOCAL_HELLO);
+  const hetra_local_message verdicts[] = {hear(same, true), hear(other, true)};
   FOR_EACH (verdict, verdicts) {
-    assert_true(verdict->kind == HETRA_WORD_FAILED && hetra_stamp_is_own(verdict->stamp));
+    assert_true(verdict->kind == HETRA_LOCAL_FAILED && hetra_stamp_is_own(verdict->stamp));
     assert_contains(verdict->text, BOTH_VERSIONS);
   }
 }
@@ -290,7 +291,7 @@ TEST(rank_0_names_both_versions_to_itself_and_to_every_guest) {
 }
 
 static void be_answered_by_another_version(member *self) {
-  const hetra_word_kind answers[] = {HETRA_WORD_FAILED, HETRA_WORD_WELCOME};
+  const hetra_local_message_kind answers[] = {HETRA_LOCAL_FAILED, HETRA_LOCAL_WELCOME};
   int listener = self->rank == 0 ? listen_at(address_of(self)) : -1;
   FOR_EACH (kind, answers) {
     if (self->rank == 1) {
@@ -299,7 +300,7 @@ static void be_answered_by_another_version(member *self) {
     }
     assert_int_equal(poll(&(struct pollfd){listener, POLLIN}, 1, -1), 1);
     int connection = answer(listener);
-    assert_int_equal(hear(connection, true).kind, HETRA_WORD_HELLO);
+    assert_int_equal(hear(connection, true).kind, HETRA_LOCAL_HELLO);
     say_in_another_version(connection, 0, *kind);
     close(connection);
   }

@@ -1,5 +1,5 @@
 // How teams meet, share out a call and fail, and the bits that they give.
-#include "comm/call.h"
+#include "comm/group/call.h"
 #include "support/allocations.h"
 #include "support/teams.h"
 

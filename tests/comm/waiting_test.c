@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/os/cgroup.h"
-#include "comm/group.h"
+#include "comm/group/group.h"
 #include "support/ranks.h"
 #include "support/streams.h"
 

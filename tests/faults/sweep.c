@@ -5,7 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "comm/protocol.h"
+#include "comm/bootstrap/protocol.h"
 #include "runtime/registry.h"
 #include "support/allocations.h"
 

@@ -1,4 +1,4 @@
-// src/comm/channel.c on one host: ranks take STEPS steps, and FAULTS may be injected.
+// src/comm/sync/step.c on one host: ranks take STEPS steps, and FAULTS may be injected.
 // docs/testing.md says what is checked and what is left out. Each BUG_ macro plants a fault.
 
 #include "ranks.pml"

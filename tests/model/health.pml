@@ -1,4 +1,4 @@
-// src/comm/health.c. A failure is the name of the rank that it blames.
+// src/comm/sync/health.c. A failure is the name of the rank that it blames.
 
 byte reporter;
 byte record[RANKS];

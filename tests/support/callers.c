@@ -8,7 +8,7 @@
 
 #include "support/test.h"
 
-static int open_at(hetra_address name, bool listens) {
+static int open_at(hetra_socket_name name, bool listens) {
   struct sockaddr_un address = {.sun_family = AF_UNIX};
   memcpy(address.sun_path + 1, name.text, strlen(name.text));
   socklen_t size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name.text));
@@ -22,20 +22,20 @@ static int open_at(hetra_address name, bool listens) {
   return -1;
 }
 
-int call_at(hetra_address name) { return open_at(name, false); }
-int listen_at(hetra_address name) { return open_at(name, true); }
+int call_at(hetra_socket_name name) { return open_at(name, false); }
+int listen_at(hetra_socket_name name) { return open_at(name, true); }
 int answer(int listener) { return accept4(listener, NULL, NULL, SOCK_NONBLOCK); }
 
-hetra_word word_from(int32_t rank, int32_t size, hetra_word_kind kind) {
-  hetra_seat seat = {0};
-  assert_ok(hetra_site(NULL, &seat.site));
-  return (hetra_word){.stamp = HETRA_STAMP_OF(HETRA_OWN_VERSION),
-                      .kind = kind,
-                      .rank = rank,
-                      .size = size,
-                      .site = seat.site,
-                      .set = hetra_seat_set(&seat),
-                      .order = hetra_seat_order(&seat)};
+hetra_local_message word_from(int32_t rank, int32_t size, hetra_local_message_kind kind) {
+  hetra_rank_info info = {0};
+  assert_ok(hetra_host_id(NULL, &info.host_id));
+  return (hetra_local_message){.stamp = HETRA_STAMP_OF(HETRA_OWN_VERSION),
+                               .kind = kind,
+                               .rank = rank,
+                               .size = size,
+                               .host_id = info.host_id,
+                               .set = hetra_rank_info_set(&info),
+                               .order = hetra_rank_info_order(&info)};
 }
 
 bool say(int connection, const void *bytes, size_t size, int descriptors) {
@@ -56,8 +56,8 @@ bool say(int connection, const void *bytes, size_t size, int descriptors) {
   return sendmsg(connection, &message, MSG_NOSIGNAL) >= 0;
 }
 
-hetra_word hear(int connection, bool blocks) {
-  hetra_word word = {0};
+hetra_local_message hear(int connection, bool blocks) {
+  hetra_local_message word = {0};
   if (blocks) poll(&(struct pollfd){connection, POLLIN}, 1, -1);
   // A peer that closed without reading shows as a reset before its last message.
   if (recv(connection, &word, sizeof word, 0) < 0) recv(connection, &word, sizeof word, 0);

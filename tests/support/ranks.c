@@ -2,8 +2,8 @@
 
 #include <signal.h>
 
-#include "comm/group.h"
-#include "comm/protocol.h"
+#include "comm/bootstrap/protocol.h"
+#include "comm/group/group.h"
 
 hetra_status form_group(member *self) {
   hetra_group_options options = self->job.options;
@@ -132,8 +132,8 @@ void await_latecomers(void) { hetra_grace = 60 * HETRA_SECOND; }
 void time_out_after(member *self, double seconds, int32_t absent) {
   hetra_channel *channel = &self->group->channel;
   uint32_t step = channel->step + 1;
-  for (int32_t i = 0; i < channel->neighbour_count; i++) {
-    int32_t rank = channel->neighbours[i];
+  for (int32_t i = 0; i < channel->local_size; i++) {
+    int32_t rank = channel->local_ranks[i];
     if (rank == self->rank || rank == absent) continue;
     const hetra_flag *flags = channel->segments[rank]->lanes[0].flags;
     while (atomic_load(&flags[step % 2].step) != step) sleep_for(1e-3);

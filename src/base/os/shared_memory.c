@@ -16,7 +16,7 @@
 #define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
 
 typedef struct mapping {
-  hetra_annex annex;  // first, so that it leads to the rest
+  hetra_shared_heap heap;  // first, so that it leads to the rest
   struct mapping *next;
   dev_t device;
   ino_t inode;
@@ -64,11 +64,10 @@ hetra_status hetra_shared_memory_create(const char *name, int64_t size, int *des
 }
 
 static int64_t with_annex(int64_t size) {
-  return hetra_round_up(size, HETRA_ANNEX_GRAIN) + HETRA_ANNEX_BYTES;
+  return hetra_round_up(size, HETRA_SHARED_HEAP_GRAIN) + HETRA_SHARED_HEAP_BYTES;
 }
 
-hetra_status hetra_shared_memory_create_with_annex(const char *name, int64_t size,
-                                                   int *descriptor) {
+hetra_status hetra_shared_memory_create_with_heap(const char *name, int64_t size, int *descriptor) {
   bool fits = !exceeds_file_limit(with_annex(size));
   return hetra_shared_memory_create(name, fits ? with_annex(size) : size, descriptor);
 }
@@ -136,70 +135,72 @@ void hetra_shared_memory_unmap(void *memory) {
   if (--entry->users == 0) {
     *link = entry->next;
     munmap(entry->memory, (size_t)entry->size);
-    for (int32_t i = 0; i < atomic_load(&entry->annex.mapping_count); i++) {
-      munmap(entry->annex.mappings[i].start - HETRA_ANNEX_GRAIN,
-             (size_t)(HETRA_ANNEX_GRAIN + entry->annex.mappings[i].size));
+    for (int32_t i = 0; i < atomic_load(&entry->heap.mapping_count); i++) {
+      munmap(entry->heap.mappings[i].start - HETRA_SHARED_HEAP_GRAIN,
+             (size_t)(HETRA_SHARED_HEAP_GRAIN + entry->heap.mappings[i].size));
     }
     hetra_heap_free(entry);
   }
   hetra_lock_release(&lock);
 }
 
-hetra_annex *hetra_shared_memory_annex(void *memory) {
+hetra_shared_heap *hetra_shared_memory_heap(void *memory) {
   lock_mappings();
   mapping *entry = *link_to(memory);
   hetra_lock_release(&lock);
-  return &entry->annex;
+  return &entry->heap;
 }
 
 // The oldest mapping that reaches `end`, so that an address stays the same. NULL if there is none.
-static char *find_mapping(const hetra_annex *annex, int64_t end) {
-  for (int32_t i = 0, count = atomic_load(&annex->mapping_count); i < count; i++) {
-    if (annex->mappings[i].size >= end) return annex->mappings[i].start;
+static char *find_mapping(const hetra_shared_heap *heap, int64_t end) {
+  for (int32_t i = 0, count = atomic_load(&heap->mapping_count); i < count; i++) {
+    if (heap->mappings[i].size >= end) return heap->mappings[i].start;
   }
   return NULL;
 }
 
 // Locked. Storing the count publishes the new mapping to readers that take no lock.
-static hetra_status map_further(hetra_annex *annex, int64_t end) {
-  const mapping *entry = (const mapping *)annex;
+static hetra_status map_further(hetra_shared_heap *heap, int64_t end) {
+  const mapping *entry = (const mapping *)heap;
   if (entry->file_size == entry->size) return blame_file_limit(with_annex(entry->size));
-  int32_t count = atomic_load(&annex->mapping_count);
-  int64_t doubled = count ? hetra_min(2 * annex->mappings[count - 1].size, HETRA_ANNEX_BYTES) : 0;
-  int64_t size = hetra_max(hetra_round_up(end, HETRA_ANNEX_GRAIN), doubled);
+  int32_t count = atomic_load(&heap->mapping_count);
+  int64_t doubled =
+      count ? hetra_min(2 * heap->mappings[count - 1].size, HETRA_SHARED_HEAP_BYTES) : 0;
+  int64_t size = hetra_max(hetra_round_up(end, HETRA_SHARED_HEAP_GRAIN), doubled);
   // An old size of zero asks for another mapping of the same file, which needs no descriptor. It
   // has to begin at a page that is mapped: the memory's last grain.
   char *last_grain =
-      (char *)entry->memory + (entry->size - 1) / HETRA_ANNEX_GRAIN * HETRA_ANNEX_GRAIN;
-  size_t length = (size_t)(HETRA_ANNEX_GRAIN + size);
+      (char *)entry->memory + (entry->size - 1) / HETRA_SHARED_HEAP_GRAIN * HETRA_SHARED_HEAP_GRAIN;
+  size_t length = (size_t)(HETRA_SHARED_HEAP_GRAIN + size);
   char *pages = mremap(last_grain, 0, length, MREMAP_MAYMOVE);
   if (pages == MAP_FAILED) {
     return HETRA_FAIL_ERRNO("cannot map %" PRId64 " bytes of sparse shared memory", size);
   }
   madvise(pages, length, MADV_DONTDUMP);  // a core dump would fill every hole
-  annex->mappings[count].start = pages + HETRA_ANNEX_GRAIN;
-  annex->mappings[count].size = size;
-  atomic_store(&annex->mapping_count, count + 1);
+  heap->mappings[count].start = pages + HETRA_SHARED_HEAP_GRAIN;
+  heap->mappings[count].size = size;
+  atomic_store(&heap->mapping_count, count + 1);
   return HETRA_OK;
 }
 
-hetra_status hetra_annex_address(hetra_annex *annex, int64_t offset, int64_t size, char **address) {
+hetra_status hetra_shared_heap_address(hetra_shared_heap *heap, int64_t offset, int64_t size,
+                                       char **address) {
   int64_t end = offset + size;
-  assert(offset >= 0 && size > 0 && end <= HETRA_ANNEX_BYTES);
-  if (HETRA_UNLIKELY(!find_mapping(annex, end))) {
+  assert(offset >= 0 && size > 0 && end <= HETRA_SHARED_HEAP_BYTES);
+  if (HETRA_UNLIKELY(!find_mapping(heap, end))) {
     lock_mappings();
-    hetra_status status = find_mapping(annex, end) ? HETRA_OK : map_further(annex, end);
+    hetra_status status = find_mapping(heap, end) ? HETRA_OK : map_further(heap, end);
     hetra_lock_release(&lock);
     HETRA_TRY(status);
   }
-  *address = find_mapping(annex, end) + offset;
+  *address = find_mapping(heap, end) + offset;
   return HETRA_OK;
 }
 
-int64_t hetra_annex_offset(const hetra_annex *annex, const void *address) {
-  for (int32_t i = 0, count = atomic_load(&annex->mapping_count); i < count; i++) {
-    uintptr_t offset = (uintptr_t)address - (uintptr_t)annex->mappings[i].start;
-    if (offset < (uintptr_t)annex->mappings[i].size) return (int64_t)offset;
+int64_t hetra_shared_heap_offset(const hetra_shared_heap *heap, const void *address) {
+  for (int32_t i = 0, count = atomic_load(&heap->mapping_count); i < count; i++) {
+    uintptr_t offset = (uintptr_t)address - (uintptr_t)heap->mappings[i].start;
+    if (offset < (uintptr_t)heap->mappings[i].size) return (int64_t)offset;
   }
   return -1;
 }

@@ -20,35 +20,36 @@ void hetra_shared_memory_unmap(void *memory);
 
 // An annex is a sparse stretch of the same file, after the memory. A process maps only as much of
 // it as it asks for, and it takes memory only where it is touched or locked.
-#define HETRA_ANNEX_BYTES (INT64_C(8) << 30)
-#define HETRA_ANNEX_GRAIN (INT64_C(64) << 10)  // the largest page of any system
+#define HETRA_SHARED_HEAP_BYTES (INT64_C(8) << 30)
+#define HETRA_SHARED_HEAP_GRAIN (INT64_C(64) << 10)  // the largest page of any system
 
 // The annex is left out if the process may not have a file that large.
-HETRA_MUST_CHECK hetra_status hetra_shared_memory_create_with_annex(const char *name, int64_t size,
-                                                                    int *descriptor);
+HETRA_MUST_CHECK hetra_status hetra_shared_memory_create_with_heap(const char *name, int64_t size,
+                                                                   int *descriptor);
 
 // What a process has of an annex. A mapping cannot grow where it lies, nor move under its users, so
 // each time that more is needed the annex is mapped again from its start, at least twice as far.
-typedef struct hetra_annex {
+typedef struct hetra_shared_heap {
   hetra_suballocator plots;  // if this process allocates from it
   _Atomic int32_t mapping_count;
   struct {
     char *start;
     int64_t size;
   } mappings[18];
-} hetra_annex;
+} hetra_shared_heap;
 
-static_assert(HETRA_ANNEX_GRAIN << 17 == HETRA_ANNEX_BYTES, "there is a mapping for each doubling");
+static_assert(HETRA_SHARED_HEAP_GRAIN << 17 == HETRA_SHARED_HEAP_BYTES,
+              "there is a mapping for each doubling");
 
 // It lasts for as long as `memory` is mapped.
-hetra_annex *hetra_shared_memory_annex(void *memory);
+hetra_shared_heap *hetra_shared_memory_heap(void *memory);
 
 // The address of `size` bytes at `offset`, which are mapped if need be. Any thread may ask.
-HETRA_MUST_CHECK hetra_status hetra_annex_address(hetra_annex *annex, int64_t offset, int64_t size,
-                                                  char **address);
+HETRA_MUST_CHECK hetra_status hetra_shared_heap_address(hetra_shared_heap *heap, int64_t offset,
+                                                        int64_t size, char **address);
 
 // Where an address lies in the annex, or -1.
-int64_t hetra_annex_offset(const hetra_annex *annex, const void *address);
+int64_t hetra_shared_heap_offset(const hetra_shared_heap *heap, const void *address);
 
 // Gives whole grains of an annex back to the system. They then read as zeros in every process.
 void hetra_shared_memory_discard(char *grains, int64_t size);

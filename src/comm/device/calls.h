@@ -4,9 +4,9 @@
 #ifndef HETRA_COMM_DEVICE_CALLS_H
 #define HETRA_COMM_DEVICE_CALLS_H
 
-#include "comm/device/fabric.h"
-#include "comm/fused.h"
-#include "comm/routing.h"
+#include "comm/cpu/routing.h"
+#include "comm/device/comm.h"
+#include "comm/group/fused_call.h"
 
 #define HETRA_STAGED "staged"
 
@@ -22,12 +22,12 @@ HETRA_MUST_CHECK hetra_status hetra_device_collective(hetra_group *group,
                                                       const hetra_operands *operands,
                                                       hetra_stream *stream);
 
-HETRA_MUST_CHECK hetra_status hetra_device_route(hetra_group *group, hetra_fabric *fabric,
+HETRA_MUST_CHECK hetra_status hetra_device_route(hetra_group *group, hetra_device_comm *comm,
                                                  const hetra_routing *routing,
                                                  hetra_stream *stream);
 
 // Reads all of `call` but its operands.
-HETRA_MUST_CHECK hetra_status hetra_device_reduce(hetra_group *group, hetra_fabric *fabric,
+HETRA_MUST_CHECK hetra_status hetra_device_reduce(hetra_group *group, hetra_device_comm *comm,
                                                   const hetra_fused *call, hetra_stream *stream);
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef HETRA_COMM_DEVICE_PIECES_H
 #define HETRA_COMM_DEVICE_PIECES_H
 
-#include "comm/channel.h"
+#include "comm/shm/channel.h"
 #include "hetra/memory.h"
 #include "tensor/operands.h"
 

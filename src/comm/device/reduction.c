@@ -4,9 +4,8 @@
 //   two-shot  each rank sums a piece of its own part, and offers that; all then finish every part
 //   sharded   as two-shot, but a part's owner normalises it too, and the others only quantise
 #include "comm/device/calls.h"
+#include "comm/device/enqueue.h"
 #include "comm/device/pieces.h"
-#include "comm/device/relay.h"
-#include "comm/workspace.h"
 
 // From here on, fewer bytes are worth a second meeting.
 #define TWO_SHOT_BYTES (INT64_C(512) * 1024)
@@ -18,7 +17,7 @@ typedef struct flow {
   int64_t size, total;  // an element's bytes, and the input's elements
   int64_t columns;      // 0 if rows do not matter
   int64_t unit;
-  hetra_relay relay;
+  hetra_enqueue enqueue;
 } flow;
 
 static hetra_range part_of(const flow *f, int32_t rank, int32_t ranks) {
@@ -28,12 +27,12 @@ static hetra_range part_of(const flow *f, int32_t rank, int32_t ranks) {
 }
 
 static hetra_range piece_of(const flow *f, int32_t rank, int64_t index) {
-  return hetra_piece_of(part_of(f, rank, f->relay.size), index, f->relay.piece / f->size);
+  return hetra_piece_of(part_of(f, rank, f->enqueue.size), index, f->enqueue.piece / f->size);
 }
 
 static hetra_view packed(const flow *f, hetra_term place, hetra_range elements) {
   int64_t shape[] = {elements.count / hetra_max(f->columns, 1), f->columns};
-  return hetra_packed_view(place, f->relay.stream->device, f->call->input->dtype,
+  return hetra_packed_view(place, f->enqueue.stream->device, f->call->input->dtype,
                            f->columns ? 2 : 1, shape);
 }
 
@@ -43,11 +42,11 @@ static hetra_view packed(const flow *f, hetra_term place, hetra_range elements) 
 static hetra_status produce(const flow *f, hetra_range elements, hetra_term place) {
   const hetra_moe *moe = &f->call->moe;
   if (!moe->experts || !elements.count) {
-    return hetra_pack(f->call->input, elements, place, f->relay.stream);
+    return hetra_pack(f->call->input, elements, place, f->enqueue.stream);
   }
   hetra_range tokens = {elements.first / f->columns, elements.count / f->columns};
   hetra_view output = packed(f, place, elements);
-  hetra_piecework work = {f->relay.stream, {HETRA_KERNEL_MOE}};
+  hetra_piecework work = {f->enqueue.stream, {HETRA_KERNEL_MOE}};
   hetra_piecework_add(&work, HETRA_OPERAND(moe.output), &output, HETRA_WRITE);
   if (moe->index_map) {
     hetra_piecework_add(&work, HETRA_OPERAND(moe.experts), moe->experts, HETRA_READ);
@@ -65,8 +64,8 @@ static hetra_status produce(const flow *f, hetra_range elements, hetra_term plac
 static void begin(const flow *f, hetra_piecework *work, hetra_kernel_kind kind, hetra_term input,
                   const hetra_round *round, hetra_range elements) {
   *work = (hetra_piecework){
-      f->relay.stream,
-      {kind, .terms = round ? round->terms : NULL, .term_count = round ? f->relay.size : 0}};
+      f->enqueue.stream,
+      {kind, .terms = round ? round->terms : NULL, .term_count = round ? f->enqueue.size : 0}};
   if (kind == HETRA_KERNEL_REDUCE) {
     work->kernel.with.reduce = f->call->description.combiner;
   } else {
@@ -110,7 +109,7 @@ static hetra_status finish(const flow *f, hetra_term input, const hetra_round *r
   const hetra_fused *call = f->call;
   hetra_piecework work;
   if (!elements.count || (!call->norm.gamma && !round)) {
-    return hetra_unpack(call->output, elements, input, f->relay.stream);
+    return hetra_unpack(call->output, elements, input, f->enqueue.stream);
   }
   if (!call->norm.gamma) {
     begin(f, &work, HETRA_KERNEL_REDUCE, input, round, elements);
@@ -133,7 +132,7 @@ static hetra_status sum(const flow *f, const hetra_round *round, hetra_term own,
                         hetra_range elements) {
   if (!elements.count) return HETRA_OK;
   hetra_piecework work;
-  hetra_view output = packed(f, hetra_relay_outbox(&f->relay, 0), elements);
+  hetra_view output = packed(f, hetra_enqueue_outbox(&f->enqueue, 0), elements);
   begin(f, &work, HETRA_KERNEL_REDUCE, own, round, elements);
   hetra_piecework_add(&work, HETRA_OPERAND(reduce.output), &output, HETRA_WRITE);
   hetra_piecework_add(&work, HETRA_OPERAND(reduce.shifts), round->has_loans ? &round->shifts : NULL,
@@ -145,7 +144,7 @@ static hetra_status sum(const flow *f, const hetra_round *round, hetra_term own,
 static hetra_status normalise(const flow *f, hetra_term sums, hetra_range elements) {
   if (!elements.count) return HETRA_OK;
   hetra_piecework work;
-  hetra_view output = packed(f, hetra_relay_outbox(&f->relay, 0), elements);
+  hetra_view output = packed(f, hetra_enqueue_outbox(&f->enqueue, 0), elements);
   begin(f, &work, HETRA_KERNEL_FUSED_NORM, sums, NULL, elements);
   add_residuals(f, &work, elements);
   hetra_piecework_add(&work, HETRA_OPERAND(norm.norm_out), &output, HETRA_WRITE);
@@ -154,7 +153,7 @@ static hetra_status normalise(const flow *f, hetra_term sums, hetra_range elemen
 
 static hetra_status deliver_norm(const flow *f, hetra_term norm, hetra_range elements) {
   const hetra_view *norm_out = f->call->norm.norm_out;
-  if (norm_out) HETRA_TRY(hetra_unpack(norm_out, elements, norm, f->relay.stream));
+  if (norm_out) HETRA_TRY(hetra_unpack(norm_out, elements, norm, f->enqueue.stream));
   if (!elements.count || !f->call->quant.options.format) return HETRA_OK;
   hetra_piecework work;
   begin(f, &work, HETRA_KERNEL_QUANTIZE, norm, NULL, elements);
@@ -165,92 +164,93 @@ static hetra_status deliver_norm(const flow *f, hetra_term norm, hetra_range ele
 // ---- The algorithms, for one piece
 
 static hetra_status one_shot(flow *f, int64_t index) {
-  hetra_relay *relay = &f->relay;
-  hetra_range piece = hetra_piece_of((hetra_range){0, f->total}, index, relay->piece / f->size);
+  hetra_enqueue *enqueue = &f->enqueue;
+  hetra_range piece = hetra_piece_of((hetra_range){0, f->total}, index, enqueue->piece / f->size);
   hetra_round round = {false};
-  for (int32_t rank = 0; rank < relay->size; rank++) {
+  for (int32_t rank = 0; rank < enqueue->size; rank++) {
     round.traffic.sends[rank] = round.traffic.receives[rank] = piece.count * f->size;
   }
-  HETRA_TRY(produce(f, piece, hetra_relay_outbox(relay, 0)));
-  HETRA_TRY(hetra_relay_exchange(relay, &round));
-  return finish(f, round.terms[relay->rank], &round, piece);
+  HETRA_TRY(produce(f, piece, hetra_enqueue_outbox(enqueue, 0)));
+  HETRA_TRY(hetra_enqueue_exchange(enqueue, &round));
+  return finish(f, round.terms[enqueue->rank], &round, piece);
 }
 
 // Leaves the sums of this rank's piece in the outbox. A lent input is free once the next round has
 // met, which is why only these algorithms read in place.
 static hetra_status sum_own_piece(flow *f, int64_t index) {
-  hetra_relay *relay = &f->relay;
-  hetra_range own = piece_of(f, relay->rank, index);
+  hetra_enqueue *enqueue = &f->enqueue;
+  hetra_range own = piece_of(f, enqueue->rank, index);
   hetra_round round = {.divided = true, .into_loan = own.first * f->size};
-  round.has_loans =
-      hetra_relay_lends(relay) && !f->call->moe.experts && f->unit * f->size % 16 == 0;
-  if (round.has_loans && hetra_relay_can_lend(relay, f->call->input)) round.lent = f->call->input;
-  for (int32_t rank = 0; rank < relay->size; rank++) {
+  round.has_loans = hetra_enqueue_allows_zero_copy(enqueue) && !f->call->moe.experts &&
+                    f->unit * f->size % 16 == 0;
+  if (round.has_loans && hetra_enqueue_can_zero_copy(enqueue, f->call->input))
+    round.lent = f->call->input;
+  for (int32_t rank = 0; rank < enqueue->size; rank++) {
     hetra_range theirs = piece_of(f, rank, index);
     round.traffic.sends[rank] = theirs.count * f->size;
     round.traffic.receives[rank] = own.count * f->size;
-    if (!round.lent) HETRA_TRY(produce(f, theirs, hetra_relay_outbox(relay, rank)));
+    if (!round.lent) HETRA_TRY(produce(f, theirs, hetra_enqueue_outbox(enqueue, rank)));
   }
-  hetra_term own_cell = hetra_relay_outbox(relay, relay->rank);
-  HETRA_TRY(hetra_relay_exchange(relay, &round));
+  hetra_term own_cell = hetra_enqueue_outbox(enqueue, enqueue->rank);
+  HETRA_TRY(hetra_enqueue_exchange(enqueue, &round));
   return sum(f, &round, own_cell, own);
 }
 
 static hetra_status gather(flow *f, int64_t index, hetra_round *round) {
-  hetra_relay *relay = &f->relay;
+  hetra_enqueue *enqueue = &f->enqueue;
   *round = (hetra_round){false};
-  for (int32_t rank = 0; rank < relay->size; rank++) {
-    round->traffic.sends[rank] = piece_of(f, relay->rank, index).count * f->size;
+  for (int32_t rank = 0; rank < enqueue->size; rank++) {
+    round->traffic.sends[rank] = piece_of(f, enqueue->rank, index).count * f->size;
     round->traffic.receives[rank] = piece_of(f, rank, index).count * f->size;
   }
-  return hetra_relay_exchange(relay, round);
+  return hetra_enqueue_exchange(enqueue, round);
 }
 
 static hetra_status two_shot(flow *f, int64_t index) {
   hetra_round round;
   HETRA_TRY(sum_own_piece(f, index));
   HETRA_TRY(gather(f, index, &round));
-  for (int32_t rank = 0; rank < f->relay.size; rank++) {
+  for (int32_t rank = 0; rank < f->enqueue.size; rank++) {
     HETRA_TRY(finish(f, round.terms[rank], NULL, piece_of(f, rank, index)));
   }
   return HETRA_OK;
 }
 
 static hetra_status sharded(flow *f, int64_t index) {
-  hetra_relay *relay = &f->relay;
+  hetra_enqueue *enqueue = &f->enqueue;
   const hetra_view *output = f->call->output;
   hetra_round round;
   HETRA_TRY(sum_own_piece(f, index));
-  hetra_term sums = hetra_relay_outbox(relay, 0);
+  hetra_term sums = hetra_enqueue_outbox(enqueue, 0);
   if (output) HETRA_TRY(gather(f, index, &round));
-  HETRA_TRY(normalise(f, sums, piece_of(f, relay->rank, index)));
-  for (int32_t rank = 0; output && rank < relay->size; rank++) {
-    HETRA_TRY(hetra_unpack(output, piece_of(f, rank, index), round.terms[rank], relay->stream));
+  HETRA_TRY(normalise(f, sums, piece_of(f, enqueue->rank, index)));
+  for (int32_t rank = 0; output && rank < enqueue->size; rank++) {
+    HETRA_TRY(hetra_unpack(output, piece_of(f, rank, index), round.terms[rank], enqueue->stream));
   }
   HETRA_TRY(gather(f, index, &round));
-  for (int32_t rank = 0; rank < relay->size; rank++) {
+  for (int32_t rank = 0; rank < enqueue->size; rank++) {
     HETRA_TRY(deliver_norm(f, round.terms[rank], piece_of(f, rank, index)));
   }
   return HETRA_OK;
 }
 
 // Two ranks move as many bytes either way, so only reading in place can repay the second meeting.
-static hetra_algorithm choose(const flow *f, int32_t ranks, const hetra_fabric *fabric) {
-  bool pays = ranks > 2 || (ranks == 2 && fabric && fabric->way == HETRA_BY_PEER_MEMORY);
+static hetra_algorithm choose(const flow *f, int32_t ranks, const hetra_device_comm *comm) {
+  bool pays = ranks > 2 || (ranks == 2 && comm && comm->method == HETRA_BY_PEER_MEMORY);
   return pays && f->total * f->size >= TWO_SHOT_BYTES ? HETRA_ALGORITHM_TWO_SHOT
                                                       : HETRA_ALGORITHM_ONE_SHOT;
 }
 
-hetra_status hetra_device_reduce(hetra_group *group, hetra_fabric *fabric, const hetra_fused *call,
-                                 hetra_stream *stream) {
-  hetra_relay_plan plan = {call->description};
+hetra_status hetra_device_reduce(hetra_group *group, hetra_device_comm *comm,
+                                 const hetra_fused *call, hetra_stream *stream) {
+  hetra_enqueue_plan plan = {call->description};
   int32_t ranks = group->channel.size;
   flow f = {call, hetra_dtype_size(call->input->dtype),
             plan.description.rows * plan.description.columns,
             call->norm.gamma || call->moe.experts ? plan.description.columns : 0};
   f.unit = f.columns ? f.columns : GRAIN / f.size;
   if (!call->sharded && plan.description.algorithm == HETRA_ALGORITHM_AUTO) {
-    plan.description.algorithm = (uint8_t)choose(&f, ranks, fabric);
+    plan.description.algorithm = (uint8_t)choose(&f, ranks, comm);
   }
   plan.divides = plan.description.algorithm != HETRA_ALGORITHM_ONE_SHOT;
   plan.sharded = call->sharded && ranks > 1 ? call : NULL;
@@ -261,10 +261,10 @@ hetra_status hetra_device_reduce(hetra_group *group, hetra_fabric *fabric, const
   hetra_status (*run)(flow *, int64_t) = call->sharded  ? sharded
                                          : plan.divides ? two_shot
                                                         : one_shot;
-  HETRA_TRY(hetra_relay_begin(&f.relay, group, fabric, &plan, stream));
+  HETRA_TRY(hetra_enqueue_begin(&f.enqueue, group, comm, &plan, stream));
   hetra_status status = HETRA_OK;
-  for (int64_t index = 0; status == HETRA_OK && index < f.relay.pieces; index++) {
+  for (int64_t index = 0; status == HETRA_OK && index < f.enqueue.pieces; index++) {
     status = run(&f, index);
   }
-  return hetra_relay_end(&f.relay, status);
+  return hetra_enqueue_end(&f.enqueue, status);
 }

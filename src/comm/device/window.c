@@ -1,7 +1,8 @@
 #include "comm/device/window.h"
 
 #include "base/os/heap.h"
-#include "comm/health.h"
+#include "comm/bootstrap/bootstrap.h"
+#include "comm/sync/health.h"
 
 #define ALIGNMENT 512
 #define SHIFT_BYTES (HETRA_MAX_DEVICE_RANKS * (int64_t)sizeof(int64_t))
@@ -26,10 +27,11 @@ typedef struct offer {
   char handle[HETRA_BACKEND_BUFFER_HANDLE];
 } offer;
 
-static_assert(sizeof(offer) <= HETRA_BALLOT_BYTES, "it travels in a vote");
+static_assert(sizeof(offer) <= HETRA_GATHER_STATUS_BYTES, "it travels in a vote");
 
 static bool shares_process(const hetra_channel *channel, int32_t rank) {
-  return channel->roster.processes[rank].token == channel->roster.processes[channel->rank].token;
+  return channel->peer_table.processes[rank].token ==
+         channel->peer_table.processes[channel->rank].token;
 }
 
 static hetra_status make_offer(hetra_window *window, const hetra_channel *channel, offer *mine) {
@@ -79,32 +81,33 @@ static hetra_status call_off(hetra_group *group, hetra_status status) {
   return status;
 }
 
-static hetra_status share(hetra_window *window, const hetra_fabric *fabric, hetra_status status) {
-  const hetra_channel *channel = &fabric->group->channel;
+static hetra_status share(hetra_window *window, const hetra_device_comm *comm,
+                          hetra_status status) {
+  const hetra_channel *channel = &comm->group->channel;
   offer mine = {0}, all[HETRA_MAX_DEVICE_RANKS];
   if (status == HETRA_OK) status = make_offer(window, channel, &mine);
-  HETRA_TRY(hetra_fabric_vote(fabric, status, &mine, sizeof mine, all));
-  status = hetra_group_duplicate(fabric->group, &window->readers);
-  if (status != HETRA_OK) return call_off(fabric->group, status);
-  window->readers->channel.guardian = NULL;  // it outlasts the group
+  HETRA_TRY(hetra_device_comm_gather_status(comm, status, &mine, sizeof mine, all));
+  status = hetra_group_duplicate(comm->group, &window->readers);
+  if (status != HETRA_OK) return call_off(comm->group, status);
+  window->readers->channel.parent = NULL;  // it outlasts the group
   // Nobody imports until every exporter has the means to wait for it.
-  HETRA_TRY(hetra_fabric_vote(fabric, HETRA_OK, NULL, 0, NULL));
-  return hetra_fabric_vote(fabric, take_offers(window, channel, all), NULL, 0, NULL);
+  HETRA_TRY(hetra_device_comm_gather_status(comm, HETRA_OK, NULL, 0, NULL));
+  return hetra_device_comm_gather_status(comm, take_offers(window, channel, all), NULL, 0, NULL);
 }
 
 static void *dismantle(void *argument);
 
 // There is room for two buffers of the workspace's capacity, so that a producer can alternate.
-hetra_status hetra_window_open(const hetra_fabric *fabric, int64_t capacity,
+hetra_status hetra_window_open(const hetra_device_comm *comm, int64_t capacity,
                                hetra_window **window) {
   hetra_window *opened = HETRA_NEW(hetra_window);
-  if (!opened) return hetra_channel_fail(&fabric->group->channel, HETRA_ERROR_OUT_OF_MEMORY);
+  if (!opened) return hetra_channel_fail(&comm->group->channel, HETRA_ERROR_OUT_OF_MEMORY);
   capacity = hetra_round_up(hetra_min(capacity, LARGEST_ROOM / 2), ALIGNMENT);
   *opened = (hetra_window){
       .references = 1,
-      .device = fabric->device,
-      .rank = fabric->group->channel.rank,
-      .size = fabric->group->channel.size,
+      .device = comm->device,
+      .rank = comm->group->channel.rank,
+      .size = comm->group->channel.size,
       .half_bytes =
           capacity ? hetra_max(SMALLEST_HALF, hetra_min(capacity, LARGEST_HALF)) : USUAL_HALF,
       .room_bytes = 2 * capacity};
@@ -112,7 +115,7 @@ hetra_status hetra_window_open(const hetra_fabric *fabric, int64_t capacity,
   hetra_thread thread;
   hetra_status started = hetra_thread_start("hetra-window", dismantle, opened, &thread);
   if (started == HETRA_OK) hetra_thread_detach(thread);
-  hetra_status status = share(opened, fabric, started);
+  hetra_status status = share(opened, comm, started);
   if (status == HETRA_OK) {
     *window = opened;
   } else if (started == HETRA_OK) {

@@ -7,7 +7,7 @@
 #define HETRA_COMM_DEVICE_WINDOW_H
 
 #include "base/os/suballocator.h"
-#include "comm/device/fabric.h"
+#include "comm/device/comm.h"
 #include "hetra/tensor.h"
 
 typedef struct hetra_window {
@@ -19,7 +19,7 @@ typedef struct hetra_window {
   void *buffers[HETRA_MAX_DEVICE_RANKS];
   bool imported[HETRA_MAX_DEVICE_RANKS];
 
-  int64_t *shifts;  // pinned; see hetra_meeting_task
+  int64_t *shifts;  // pinned; see hetra_host_barrier
 
   // These two belong to whoever has claimed the group.
   int32_t half;       // the next to fill
@@ -31,7 +31,7 @@ typedef struct hetra_window {
 } hetra_window;
 
 // Collective, and fails on every rank or on none.
-HETRA_MUST_CHECK hetra_status hetra_window_open(const hetra_fabric *fabric, int64_t capacity,
+HETRA_MUST_CHECK hetra_status hetra_window_open(const hetra_device_comm *comm, int64_t capacity,
                                                 hetra_window **window);
 
 // Returns at once, and leaves a thread to wait for the device and the peers. Accepts NULL.

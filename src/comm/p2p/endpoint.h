@@ -3,8 +3,8 @@
 #ifndef HETRA_COMM_P2P_ENDPOINT_H
 #define HETRA_COMM_P2P_ENDPOINT_H
 
-#include "comm/channel.h"
 #include "comm/p2p/p2p.h"
+#include "comm/sync/step.h"
 
 typedef struct hetra_p2p_peer {
   // Queues of requests, oldest first.

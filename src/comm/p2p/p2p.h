@@ -8,8 +8,8 @@
 
 #include "base/os/error.h"
 #include "base/os/wait.h"
-#include "comm/description.h"
 #include "comm/p2p/match.h"
+#include "comm/wire/description.h"
 #include "hetra/messages.h"
 #include "kernel/rows.h"
 

@@ -1,9 +1,9 @@
 // Which thread moves an endpoint's requests on, and when they give up.
 #include "base/os/heap.h"
 #include "base/trace/trace.h"
-#include "comm/bridge.h"
-#include "comm/health.h"
+#include "comm/net/proxy.h"
 #include "comm/p2p/endpoint.h"
+#include "comm/sync/health.h"
 
 // A send makes a system call to see that its receiver lives, unless one has done so this recently.
 // It takes a program longer than that to learn of a death by any other means.
@@ -165,7 +165,7 @@ static bool has_news(const hetra_endpoint *self) {
 
 // A thread that the transport refuses learns so when it has to wait.
 static void poll_link(const hetra_endpoint *self) {
-  if (self->channel->bridge) hetra_ignore(hetra_link_poll(self->channel->bridge->link));
+  if (self->channel->proxy) hetra_ignore(hetra_link_poll(self->channel->proxy->link));
 }
 
 static void transmit(hetra_endpoint *self) {
@@ -295,7 +295,7 @@ static hetra_status wait_and_progress(void *argument) {
                           : hetra_channel_await(channel, &self->inbox->waiters, is_over_or_has_news,
                                                 w, since, spin, slice - spin);
     now = hetra_awake_time();
-    if (is_woken && channel->bridge) since = hetra_now();
+    if (is_woken && channel->proxy) since = hetra_now();
     hetra_status status = HETRA_OK;
     if (!is_woken || now - checked_at >= HETRA_WAIT_SLICE) {
       status = check_waiter(w);
@@ -317,8 +317,8 @@ static void stop_waiting(hetra_endpoint *self) {
 
 void hetra_p2p_wait(hetra_endpoint *self, hetra_condition condition, void *context, int64_t limit) {
   if (!limit) {
-    const hetra_bridge *bridge = self->channel->bridge;
-    if (bridge && hetra_link_needs_callers(bridge->link)) hetra_link_nudge(bridge->link);
+    const hetra_proxy *proxy = self->channel->proxy;
+    if (proxy && hetra_link_needs_callers(proxy->link)) hetra_link_nudge(proxy->link);
     return;
   }
   lock(self);
@@ -369,9 +369,9 @@ static void take_handed_over(hetra_endpoint *self) {
 
 // Returns whether something happened. A link has no bell, so it is polled.
 static bool await_need(hetra_endpoint *self, bool is_parked, int64_t since) {
-  hetra_eventcount *bell = &self->inbox->background;
-  if (is_parked) return hetra_wait(bell, is_summoned, self, 0, HETRA_FOREVER);
-  return hetra_channel_await(self->channel, bell, is_needed, self, since, 0, HETRA_WAIT_SLICE);
+  hetra_eventcount *event = &self->inbox->background;
+  if (is_parked) return hetra_wait(event, is_summoned, self, 0, HETRA_FOREVER);
+  return hetra_channel_await(self->channel, event, is_needed, self, since, 0, HETRA_WAIT_SLICE);
 }
 
 // It parks only after a slice with no request, so that a busy program need not wake it for each.

@@ -8,7 +8,7 @@
 //
 // The packets from one rank to another keep their order. That gives the order of matching.
 #include "base/os/heap.h"
-#include "comm/bridge.h"
+#include "comm/net/proxy.h"
 #include "comm/p2p/endpoint.h"
 
 // Small enough that the two ends of a long message copy at the same time.
@@ -100,11 +100,11 @@ static bool push(hetra_endpoint *self, int32_t rank, hetra_packet packet, const 
   const hetra_channel *channel = self->channel;
   packet.source = (int16_t)channel->rank;
   if (hetra_channel_is_local(channel, rank)) {
-    return hetra_inbox_push(&channel->segments[rank]->inbox, channel->places[channel->rank],
+    return hetra_inbox_push(&channel->segments[rank]->inbox, channel->local_index[channel->rank],
                             &packet, data, first);
   }
-  if (!hetra_bridge_has_room(channel->bridge, rank)) return false;
-  if (hetra_bridge_push(channel->bridge, rank, &packet, data, first) == HETRA_OK) return true;
+  if (!hetra_proxy_has_room(channel->proxy, rank)) return false;
+  if (hetra_proxy_push(channel->proxy, rank, &packet, data, first) == HETRA_OK) return true;
   hetra_set_message("rank %d has no memory for a message to rank %d", channel->rank, rank);
   hetra_endpoint_fail(self, HETRA_ERROR_OUT_OF_MEMORY);
   return false;
@@ -173,7 +173,7 @@ static bool transmit_to(hetra_endpoint *self, int32_t rank) {
   if (peer->is_gone) return true;
   if (first_in(&peer->to_confirm)) {
     // The link finishes packets out of order, so it gets no more until it has finished these.
-    if (hetra_bridge_is_sending(self->channel->bridge, rank)) return false;
+    if (hetra_proxy_is_sending(self->channel->proxy, rank)) return false;
     confirm_sends(self, peer);
   }
   if (owes_credit(self, peer)) {
@@ -374,8 +374,8 @@ static void handle(hetra_endpoint *self, const hetra_packet *packet, const char 
 }
 
 static void receive_from_other_hosts(hetra_endpoint *self) {
-  if (!self->channel->bridge) return;
-  for (hetra_arrival *each = hetra_bridge_take(self->channel->bridge), *next; each; each = next) {
+  if (!self->channel->proxy) return;
+  for (hetra_arrival *each = hetra_proxy_take(self->channel->proxy), *next; each; each = next) {
     next = each->next;
     handle(self, &each->packet, each->payload);
     hetra_heap_free(each);
@@ -398,7 +398,7 @@ static bool receive_from_inbox(hetra_endpoint *self) {
   if (!slot) return false;
   handle(self, &slot->packet, hetra_inbox_payload(self->inbox, slot));
   for (uint64_t rest = hetra_inbox_pop(self->inbox, next_slot(self)); rest; rest &= rest - 1) {
-    hetra_inbox_signal(&channel->segments[channel->neighbours[__builtin_ctzll(rest)]]->inbox);
+    hetra_inbox_signal(&channel->segments[channel->local_ranks[__builtin_ctzll(rest)]]->inbox);
   }
   pass_slot(self);
   return true;

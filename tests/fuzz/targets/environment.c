@@ -3,7 +3,7 @@
 
 #include "base/os/clock.h"
 #include "base/os/config.h"
-#include "comm/identity.h"
+#include "comm/bootstrap/identity.h"
 #include "fuzz/target.h"
 
 #define BLANKS " \t\r\n"
@@ -38,12 +38,12 @@ static bool some_variable_is(int32_t wanted) {
 }
 
 static hetra_status read_seat(void) {
-  hetra_seat seat;
+  hetra_rank_info info;
   const char *spread;
-  HETRA_TRY(hetra_seat_from_launcher(&seat, &spread));
-  assert_true(seat.rank >= 0 && seat.rank < seat.size);
-  assert_true(hetra_launcher_name() ? some_variable_is(seat.rank) && some_variable_is(seat.size)
-                                    : seat.size == 1);
+  HETRA_TRY(hetra_rank_info_from_launcher(&info, &spread));
+  assert_true(info.rank >= 0 && info.rank < info.size);
+  assert_true(hetra_launcher_name() ? some_variable_is(info.rank) && some_variable_is(info.size)
+                                    : info.size == 1);
   assert_true(!spread || getenv(spread));
   return HETRA_OK;
 }

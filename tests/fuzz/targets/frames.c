@@ -1,7 +1,8 @@
 // Frames from two other hosts, while rank 0 forms a group, takes a barrier and receives a message.
 // They are sealed unless the text says otherwise, so they get past the check for damage.
-#include "comm/channel.h"
-#include "comm/frame.h"
+#include "comm/bootstrap/identity.h"
+#include "comm/net/frame.h"
+#include "comm/shm/channel.h"
 #include "fuzz/stage.h"
 #include "fuzz/target.h"
 
@@ -60,7 +61,7 @@ static hetra_header header_for(const char *text, int32_t from) {
     if (strncmp(text, *verb, strlen(*verb)) == 0) header.kind = (int32_t)(verb - verbs);
   }
   if (header.kind == HETRA_FRAME_HELLO) {
-    header.hello.order = hetra_seat_order(&(hetra_seat){.size = SIZE});
+    header.hello.order = hetra_rank_info_order(&(hetra_rank_info){.size = SIZE});
   } else if (header.kind == HETRA_FRAME_STEP) {
     header.step.sequence = 1;
     header.step.call.collective = HETRA_COLLECTIVE_BARRIER;
@@ -87,7 +88,7 @@ static bool make_move(void *context) {
     set_fields(&made, fields, text);
     hetra_transfer *transfer = s->receives[from].transfer;
     if (made.from != from || !transfer) continue;
-    if (made.frame.header.kind == HETRA_FRAME_HELLO) made.frame.header.hello.site = from;
+    if (made.frame.header.kind == HETRA_FRAME_HELLO) made.frame.header.hello.host_id = from;
     memset(made.frame.text, '?', sizeof made.frame.text);  // with no end
     hetra_frame_seal(&made.frame);
     made.frame.header.stamp = (hetra_stamp)HETRA_STAMP_OF(made.version);

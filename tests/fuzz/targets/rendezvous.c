@@ -11,7 +11,7 @@
 #define MOST_MOVES 24
 
 typedef struct move {
-  hetra_word word;
+  hetra_local_message word;
   char beyond[8];
   uint16_t bytes;
   uint8_t descriptors, on;
@@ -23,7 +23,7 @@ static const field fields[] = {FIELD(move, "version", word.stamp.version),
                                FIELD(move, "rank", word.rank),
                                FIELD(move, "size", word.size),
                                FIELD(move, "status", word.status),
-                               FIELD(move, "site", word.site),
+                               FIELD(move, "site", word.host_id),
                                FIELD(move, "set", word.set),
                                FIELD(move, "order", word.order),
                                FIELD(move, "member", word.member),
@@ -36,7 +36,7 @@ static const field fields[] = {FIELD(move, "version", word.stamp.version),
 typedef struct scene {
   char *script;
   int moves, pauses;
-  hetra_address address;
+  hetra_socket_name address;
   int listener, connections[4], guests[SIZE];
   bool greeted;  // by something that a library could have sent
   int attachments;
@@ -46,7 +46,7 @@ typedef struct scene {
 static move compose(const char *text, int32_t rank) {
   static const char *const verbs[] = {"noise", "hello", "welcome", "roster",
                                       "ready", "go",    "failed"};
-  static hetra_word blank;
+  static hetra_local_message blank;
   if (!blank.size) blank = word_from(0, SIZE, 0);
   move made = {blank, .bytes = sizeof blank};
   made.word.rank = rank;
@@ -54,9 +54,9 @@ static move compose(const char *text, int32_t rank) {
     if (strncmp(text, *verb, strlen(*verb)) == 0) made.word.kind = (uint32_t)(verb - verbs);
   }
   memset(made.word.text, '?', sizeof made.word.text);  // with no end
-  if (made.word.kind == HETRA_WORD_FAILED) made.word.status = HETRA_ERROR_ABORTED;
-  if (made.word.kind == HETRA_WORD_HELLO) made.descriptors = 2;
-  if (made.word.kind == HETRA_WORD_ROSTER) made.descriptors = 2 * SIZE;
+  if (made.word.kind == HETRA_LOCAL_FAILED) made.word.status = HETRA_ERROR_ABORTED;
+  if (made.word.kind == HETRA_LOCAL_HELLO) made.descriptors = 2;
+  if (made.word.kind == HETRA_LOCAL_PEER_TABLE) made.descriptors = 2 * SIZE;
   set_fields(&made, fields, text);
   if (!strstr(text, "check="))
     made.word.stamp = (hetra_stamp)HETRA_STAMP_OF(made.word.stamp.version);
@@ -66,9 +66,10 @@ static move compose(const char *text, int32_t rank) {
 }
 
 static bool is_greeting(const move *made) {
-  const hetra_word *word = &made->word;
-  if (word->kind != HETRA_WORD_HELLO || !hetra_stamp_is_genuine(word->stamp)) return false;
-  if (word->stamp.version != HETRA_OWN_VERSION) return made->bytes >= offsetof(hetra_word, size);
+  const hetra_local_message *word = &made->word;
+  if (word->kind != HETRA_LOCAL_HELLO || !hetra_stamp_is_genuine(word->stamp)) return false;
+  if (word->stamp.version != HETRA_OWN_VERSION)
+    return made->bytes >= offsetof(hetra_local_message, size);
   return made->bytes == sizeof *word && (word->status || made->descriptors >= 2);
 }
 
@@ -82,7 +83,7 @@ static bool move_guests(scene *s) {
   for (int32_t rank = 1; rank < SIZE; rank++) {
     int *guest = &s->guests[rank];
     bool calls = *guest < 0 && (*guest = call_at(s->address)) >= 0;
-    if (!calls && (*guest < 0 || hear(*guest, false).kind != HETRA_WORD_ROSTER)) continue;
+    if (!calls && (*guest < 0 || hear(*guest, false).kind != HETRA_LOCAL_PEER_TABLE)) continue;
     move made = compose(calls ? "hello" : "ready", rank);
     say(*guest, &made, made.bytes, made.descriptors);
     return true;
@@ -107,12 +108,12 @@ static bool make_move(void *context) {
   return true;
 }
 
-static hetra_status attach(void *context, const hetra_roster *roster, hetra_credentials *all) {
+static hetra_status attach(void *context, const hetra_peer_table *peer_table, hetra_rank_fds *all) {
   scene *s = context;
   for (int32_t rank = s->listener < 0; rank < SIZE; rank++) {
-    assert_true(all[rank].memory >= 0 && all[rank].lifeline >= 0);
+    assert_true(all[rank].memory >= 0 && all[rank].liveness_pipe >= 0);
   }
-  assert_true(s->listener >= 0 || roster->cpus >= 1);
+  assert_true(s->listener >= 0 || peer_table->cpus >= 1);
   s->attachments++;
   return HETRA_OK;
 }
@@ -122,21 +123,21 @@ static void make_room(void *unused) { (void)unused; }
 
 static hetra_status play(char *script, int32_t rank) {
   scene s = {script, .listener = -1, .connections = {-1, -1, -1, -1}, .guests = {-1, -1, -1}};
-  hetra_meeting meeting = {
-      .seat = {.rank = rank, .size = SIZE, .site = compose("hello", rank).word.site},
+  hetra_local_bootstrap meeting = {
+      .info = {.rank = rank, .size = SIZE, .host_id = compose("hello", rank).word.host_id},
       .names = (int32_t[]){0, 1, 2},
       .timeout = 3 * HETRA_WAIT_SLICE,
-      .credentials = {STDERR_FILENO, STDERR_FILENO},
+      .fds = {STDERR_FILENO, STDERR_FILENO},
       .make_room = make_room,
       .attach = attach,
       .watch = watch,
       .context = &s};
   bool waits = strstr(script, "wait");
-  assert_ok(hetra_entropy(&meeting.seat.venue, sizeof meeting.seat.venue));
-  s.address = hetra_venue_address(meeting.seat.venue);
+  assert_ok(hetra_entropy(&meeting.info.address, sizeof meeting.info.address));
+  s.address = hetra_address_socket_name(meeting.info.address);
   if (rank) assert_true((s.listener = listen_at(s.address)) >= 0);
   stage_begin(make_move, &s);
-  hetra_status status = hetra_rendezvous(&meeting);
+  hetra_status status = hetra_local_bootstrap_run(&meeting);
   stage_end();
   if (rank == 0 && !s.greeted && !waits) assert_ok(status);
   assert_that(status != HETRA_OK || s.attachments == 1, "it formed a group with no roster");

@@ -1,5 +1,5 @@
 // The plain bytes that a program keeps or sends: a random state, a group's id, an event's handle.
-#include "comm/identity.h"
+#include "comm/bootstrap/identity.h"
 #include "fuzz/target.h"
 
 typedef struct words {
@@ -58,11 +58,11 @@ static hetra_status run_random_state(char *text) {
 // An id that has been damaged would send its rank to wait where nobody else comes.
 static hetra_status run_group_id(char *text) {
   hetra_group_id id;
-  hetra_venue venue;
+  hetra_address address;
   assert_ok(strstr(text, "named") ? hetra_group_id_from_name("job", &id)
                                   : hetra_group_id_create(&id));
   bool changed = edit(&id, sizeof id, text);
-  hetra_status status = hetra_venue_from_id(&id, &venue);
+  hetra_status status = hetra_address_from_id(&id, &address);
   assert_int_equal(status != HETRA_OK, changed);
   return status;
 }

@@ -1,0 +1,35 @@
+// A conduit: a back end's device transport, open between the ranks, and a thread that watches it.
+//
+// A transport's kernels wait for their peers on the device, where they see no failure. The thread
+// aborts them when the group fails, a rank dies or a call outlasts the group's timeout.
+#ifndef HETRA_COMM_DEVICE_TRANSPORT_COMM_H
+#define HETRA_COMM_DEVICE_TRANSPORT_COMM_H
+
+#include "comm/device/comm.h"
+
+typedef struct hetra_transport_comm hetra_transport_comm;
+
+// Collective, and fails on every rank or on none. The transport must have `name`, unless it is
+// NULL.
+HETRA_MUST_CHECK hetra_status hetra_transport_comm_open(const hetra_device_comm *comm,
+                                                        const char *name,
+                                                        hetra_transport_comm **transport_comm);
+
+// Returns at once, and no longer uses the group. Accepts NULL.
+void hetra_transport_comm_close(hetra_transport_comm *transport_comm);
+
+const char *hetra_transport_comm_name(const hetra_transport_comm *transport_comm);
+
+HETRA_MUST_CHECK hetra_status hetra_transport_comm_exchange(hetra_transport_comm *transport_comm,
+                                                            hetra_stream *stream,
+                                                            const hetra_device_span *sends,
+                                                            const hetra_device_span *receives);
+
+// The stream has reached a call's exchanges, which have the group's timeout from now.
+void hetra_transport_comm_start_clock(hetra_transport_comm *transport_comm, int64_t timeout);
+
+// It has passed them. Fails the group if they did not all succeed.
+HETRA_MUST_CHECK hetra_status hetra_transport_comm_stop_clock(hetra_transport_comm *transport_comm,
+                                                              hetra_channel *channel);
+
+#endif

@@ -1,0 +1,235 @@
+#include "comm/group/call.h"
+
+#include "base/trace/trace.h"
+#include "base/util/backoff.h"
+#include "comm/group/queued.h"
+#include "comm/sync/health.h"
+
+hetra_status hetra_host_stream(hetra_device device, hetra_stream **stream) {
+  return hetra_default_stream(device.type == HETRA_DEVICE_CPU ? device : hetra_cpu(0), stream);
+}
+
+hetra_status hetra_call_agree(hetra_channel *channel, const hetra_call *call) {
+  (void)call;
+  return hetra_channel_exchange(channel);
+}
+
+hetra_status hetra_check_count(hetra_channel *channel, int32_t sender, int64_t sent,
+                               int64_t expected) {
+  if (sent == expected) return HETRA_OK;
+  hetra_set_message("ranks disagree on the counts of call %" PRIu64 ", %s: rank %d sends %" PRId64
+                    " elements to rank %d, which expects %" PRId64,
+                    channel->sequence, hetra_describe(channel->call).text, sender, sent,
+                    channel->rank, expected);
+  return hetra_channel_fail(channel, HETRA_ERROR_MISMATCH);
+}
+
+static bool is_next(void *context) {
+  const hetra_call *call = context;
+  return atomic_load(&call->group->finished) + 1 == call->sequence;
+}
+
+static bool is_next_or_troubled(void *context) {
+  return is_next(context) || hetra_channel_is_troubled(&((hetra_call *)context)->group->channel);
+}
+
+// An earlier call is on another stream. Only time in which no call runs counts against the timeout:
+// one that has begun has its own, and knows which rank is late.
+static HETRA_COLD hetra_status await_turn(void *argument) {
+  hetra_call *call = argument;
+  hetra_channel *channel = &call->group->channel;
+  int64_t deadline = hetra_awake_time() + hetra_channel_timeout(channel);
+  for (uint64_t finished = atomic_load(&call->group->finished);;) {
+    hetra_wait(&call->group->turn, is_next_or_troubled, call, hetra_local_spin(), HETRA_WAIT_SLICE);
+    if (is_next(call)) return HETRA_OK;
+    HETRA_TRY(hetra_channel_status(channel));
+    if (hetra_channel_last_call(channel, channel->rank) > finished) {
+      finished = atomic_load(&call->group->finished);
+      deadline = hetra_awake_time() + hetra_channel_timeout(channel);
+    }
+    hetra_status status = hetra_channel_check_interrupt(channel);
+    if (status == HETRA_OK && hetra_awake_time() >= deadline) {
+      status = HETRA_FAIL(HETRA_ERROR_TIMEOUT,
+                          "rank %d reached its timeout in call %" PRIu64
+                          ", %s: its own call %" PRIu64 " is held up on another stream",
+                          channel->rank, call->sequence, hetra_describe(&call->description).text,
+                          finished + 1);
+    }
+    if (status != HETRA_OK) return hetra_channel_fail(channel, status);
+  }
+}
+
+// The call was accepted, so if it never ran the peers must be told not to wait for it.
+void hetra_call_abandon(const hetra_call *call) {
+  hetra_channel *channel = &call->group->channel;
+  hetra_saved_message cause;
+  hetra_message_save(&cause);
+  if (hetra_channel_check_open(channel) == HETRA_OK) {
+    hetra_set_message("rank %d could not run %s: %s", channel->rank,
+                      hetra_describe(&call->description).text, hetra_error_message());
+    hetra_channel_fail(channel, HETRA_ERROR_ABORTED);
+  }
+  hetra_message_restore(&cause);
+  hetra_eventcount_notify(&call->group->turn);
+}
+
+static hetra_status run_lane(hetra_channel *lane, const void *context) {
+  const hetra_call *call = context;
+  hetra_status status = call->body(lane, call);
+  if (status != HETRA_OK) hetra_call_abandon(call);
+  return status;
+}
+
+static hetra_status run_body(hetra_channel *channel, const hetra_call *call) {
+  const hetra_description *what = &call->description;
+  int64_t bytes =
+      call->is_divisible ? what->rows * what->columns * hetra_element_size(what->dtype) : 0;
+  if (bytes < HETRA_TEAM_BYTES || hetra_channel_spans_hosts(channel))
+    return call->body(channel, call);
+  return hetra_team_share(&call->group->teams, call->team, channel, bytes, run_lane, call);
+}
+
+static hetra_status run(void *argument) {
+  hetra_call *call = argument;
+  hetra_channel *channel = &call->group->channel;
+  if (HETRA_UNLIKELY(!is_next(call)))
+    HETRA_TRY(hetra_trace_wait("wait for an earlier call", await_turn, call));
+  if (HETRA_UNLIKELY(hetra_channel_is_troubled(channel))) HETRA_TRY(hetra_channel_status(channel));
+  // Only the first part is compared: ranks need not begin the later ones in the same step.
+  bool is_first = channel->sequence != call->sequence;
+  hetra_channel_begin(channel, call->sequence, &call->description);
+  channel->opening = is_first;
+  HETRA_TRY(run_body(channel, call));
+  if (HETRA_UNLIKELY(call->has_more)) return HETRA_OK;
+  atomic_store(&call->group->finished, call->sequence);
+  hetra_eventcount_notify(&call->group->turn);
+  return HETRA_OK;
+}
+
+static HETRA_COLD hetra_status run_traced(void *argument) {
+  const hetra_call *call = argument;
+  const hetra_channel *channel = &call->group->channel;
+  hetra_description_text name = hetra_describe(&call->description);
+  hetra_slice slice = {
+      "collective",
+      name.text,
+      {{"rank", channel->rank}, {"ranks", channel->size}, {"call", (int64_t)call->sequence}}};
+  return hetra_trace_call(&slice, run, argument);
+}
+
+static void finish(void *argument, hetra_status outcome) {
+  hetra_call *call = argument;
+  if (HETRA_UNLIKELY(outcome != HETRA_OK)) hetra_call_abandon(call);
+  if (call->release) call->release(call);
+  if (call->holds_group) hetra_group_end_work(call->group, outcome);
+}
+
+static hetra_status queue(hetra_call *call, size_t size, hetra_stream *stream) {
+  // The caller's reference outlasts a call that runs inline.
+  call->holds_group = !stream->is_inline;
+  if (call->holds_group) hetra_group_begin_work(call->group);
+  hetra_task task = {hetra_tracing() ? run_traced : run, finish};
+  hetra_status status = hetra_stream_submit_named(stream, NULL, task, call, size);
+  call->release = NULL;  // the task has seen to that, or will
+  return status;
+}
+
+hetra_status hetra_call_claim(hetra_group *group, const hetra_description *call) {
+  if (HETRA_UNLIKELY(hetra_channel_is_troubled(&group->channel))) {
+    HETRA_TRY(hetra_channel_status(&group->channel));
+  }
+  // This acquire, and the release below, hand `made` from one caller to the next.
+  if (atomic_exchange_explicit(&group->submitting, true, memory_order_acquire)) {
+    return HETRA_FAIL(HETRA_ERROR_BUSY,
+                      "%s was refused: another thread of rank %d is inside a call on this group",
+                      hetra_describe(call).text, group->channel.rank);
+  }
+  return HETRA_OK;
+}
+
+void hetra_call_unclaim(hetra_group *group) {
+  atomic_store_explicit(&group->submitting, false, memory_order_release);
+}
+
+// A rank cannot meet a peer whose task for this call, or for a later one, is ahead in its own
+// stream. The note is the group's key, the rank, and the call's low bits.
+static hetra_status check_stream_is_own(const hetra_call *call, hetra_stream *stream) {
+  hetra_channel *channel = &call->group->channel;
+  const uint64_t low_bits = (1 << 22) - 1, group = channel->peer_table.address.key[0] >> 32;
+  uint64_t theirs =
+      atomic_exchange(&stream->last_collective,
+                      group << 32 | (uint64_t)channel->rank << 22 | (call->sequence & low_bits));
+  int32_t rank = (int32_t)((uint32_t)theirs >> 22);
+  if (theirs >> 32 != group || rank == channel->rank) return HETRA_OK;
+  // A note of an earlier call wraps round to one that its rank has not made.
+  uint64_t noted = call->sequence + ((theirs - call->sequence) & low_bits);
+  if (noted > atomic_load(&channel->segments[rank]->history.made)) return HETRA_OK;
+  hetra_set_message("ranks %d and %d queued %s on one stream; give each a stream of its own", rank,
+                    channel->rank, hetra_describe(&call->description).text);
+  return hetra_channel_fail(channel, HETRA_ERROR_INVALID_ARGUMENT);
+}
+
+// Ranks of one process can hold each other up through its streams and its allocators.
+static HETRA_NOINLINE hetra_status note_call_in_process(const hetra_call *call,
+                                                        hetra_stream *stream) {
+  const hetra_channel *channel = &call->group->channel;
+  // The thread that sets a rank up is often not the one that goes on to drive it.
+  hetra_collective collective = call->description.collective;
+  if (collective != HETRA_COLLECTIVE_WORKSPACE && collective != HETRA_COLLECTIVE_DEVICE_SETUP) {
+    atomic_store_explicit(&channel->segments[channel->rank]->caller, hetra_thread_number(),
+                          memory_order_relaxed);
+  }
+  return stream->is_inline ? HETRA_OK : check_stream_is_own(call, stream);
+}
+
+hetra_status hetra_call_queue_part(hetra_call *call, size_t size, hetra_stream *stream) {
+  hetra_group *group = call->group;
+  if (HETRA_LIKELY(!call->sequence)) {
+    call->sequence = ++group->made;
+    hetra_history_add(&group->channel.segments[group->channel.rank]->history, call->sequence,
+                      &call->description);
+    if (group->channel.shares_process) HETRA_TRY(note_call_in_process(call, stream));
+  }
+  return queue(call, size, stream);
+}
+
+static hetra_status queue_in_turn(hetra_call *call, size_t size, hetra_stream *stream) {
+  HETRA_TRY(hetra_call_claim(call->group, &call->description));
+  hetra_status status = hetra_call_queue_part(call, size, stream);
+  hetra_call_unclaim(call->group);
+  return status;
+}
+
+static hetra_status follow_or_lead(hetra_call *call, size_t size, const hetra_operands *operands,
+                                   hetra_stream *stream) {
+  hetra_group *group = call->group;
+  hetra_team_worker self = {stream->team_index, stream->team_size, &call->description, operands,
+                            call->hash_options ? call->hash_options(call) : 0};
+  if (self.index > 0) return hetra_team_follow(&group->teams, &group->channel, self);
+  HETRA_TRY(hetra_team_join(&group->teams, &group->channel, self, &call->team));
+  return hetra_team_release(call->team, queue_in_turn(call, size, stream));
+}
+
+static hetra_status queue_with_team(hetra_call *call, size_t size, const hetra_operands *operands,
+                                    hetra_stream *stream) {
+  // The first member to return may release the group while the others are on their way out.
+  hetra_group *group = hetra_group_retain(call->group);
+  hetra_status status = follow_or_lead(call, size, operands, stream);
+  hetra_group_release(group);
+  return status;
+}
+
+static hetra_status admit(hetra_call *call, size_t size, const hetra_operands *operands,
+                          hetra_stream *stream) {
+  HETRA_TRY(operands ? hetra_operands_use(operands, &stream) : hetra_stream_resolve(&stream));
+  if (!operands) HETRA_TRY(hetra_stream_admit(stream));
+  if (HETRA_UNLIKELY(stream->team_size > 1)) return queue_with_team(call, size, operands, stream);
+  return queue_in_turn(call, size, stream);
+}
+
+hetra_status hetra_call_submit(hetra_call *call, size_t size, const hetra_operands *operands,
+                               hetra_stream *stream) {
+  hetra_status status = admit(call, size, operands, stream);
+  if (HETRA_UNLIKELY(call->release)) call->release(call);
+  return status;
+}

@@ -1,0 +1,31 @@
+// A fused call once it has been checked, for any device.
+#ifndef HETRA_COMM_GROUP_FUSED_CALL_H
+#define HETRA_COMM_GROUP_FUSED_CALL_H
+
+#include "comm/group/call.h"
+#include "hetra/fusion.h"
+#include "ops/quantize.h"
+
+// It points into itself and at the caller's views, so it must not move or outlive them.
+typedef struct hetra_fused {
+  // All that the ranks must agree on, with the algorithm as it was asked for; AUTO if sharded.
+  hetra_description description;
+  hetra_operands operands;
+  const hetra_view *input;    // with a MoE stage `mixed`, which has a shape but no data
+  const hetra_view *output;   // may be NULL
+  hetra_moe moe;              // has no experts if there is no such stage,
+  hetra_norm norm;            // no gamma,
+  hetra_checked_quant quant;  // or no options.format
+  bool sharded;
+  hetra_range owned;  // the input's rows that the residuals hold: all of them unless sharded
+  hetra_view mixed;
+} hetra_fused;
+
+// The rows that a rank owns under a sharded residual. No product here can overflow.
+static inline hetra_range hetra_shard(int64_t rows, int32_t rank, int32_t ranks) {
+  int64_t each = rows / ranks, spare = rows % ranks;
+  int64_t before = spare * rank / ranks;
+  return (hetra_range){each * rank + before, each + spare * (rank + 1) / ranks - before};
+}
+
+#endif

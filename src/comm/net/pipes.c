@@ -1,0 +1,276 @@
+#include "comm/net/pipes.h"
+
+#include "base/os/heap.h"
+
+void hetra_route_release(hetra_route *route) {
+  if (!route || !hetra_reference_drop(&route->references)) return;
+  hetra_heap_free(route->tallies);
+  route->destroy(route);
+}
+
+// ---- Parcels and pipes
+
+// The exchange releases the pipe, and a finished transfer's buffer, to the thread that polls.
+static void make_due(hetra_pipe *p) {
+  p->next_due = atomic_load(&p->link->due);
+  while (!atomic_compare_exchange_weak(&p->link->due, &p->next_due, p)) continue;
+}
+
+static void stir(hetra_pipe *p) {
+  if (p->due) return;
+  p->due = true;
+  make_due(p);
+}
+
+void hetra_pipes_send_close(hetra_link *link, const hetra_frame *close_frame) {
+  if (link->close_frame) return;
+  link->close_frame = close_frame;
+  atomic_store(&link->troubled, true);
+  for (int32_t i = 0; i < link->transport.size; i++) {
+    if (i != link->transport.rank) stir(&link->peers[i].out[HETRA_TAG_FRAMES]);
+  }
+}
+
+hetra_queued_frame *hetra_queued_frame_create(hetra_link *link, int32_t peer) {
+  hetra_queued_frame *queued = link->spare ? link->spare : HETRA_NEW(hetra_queued_frame);
+  if (!queued) {
+    hetra_pipes_send_close(link, &hetra_frame_exhausted);
+    return NULL;
+  }
+  link->spare = queued->next;
+  memset(queued, 0, offsetof(hetra_queued_frame, frame));
+  queued->peer = peer;
+  return queued;
+}
+
+void hetra_queued_frame_recycle(hetra_link *link, hetra_queued_frame *queued) {
+  if (queued->pending) atomic_fetch_sub(queued->pending, 1);
+  hetra_route_release(queued->route);
+  hetra_heap_free(queued->owned);
+  queued->next = link->spare;
+  link->spare = queued;
+}
+
+void hetra_pipe_push(hetra_pipe *to, hetra_queued_frame *queued) {
+  if (!queued) return;
+  queued->next = NULL;
+  *(to->first ? &to->last->next : &to->first) = queued;
+  to->last = queued;
+  stir(to);
+}
+
+static void empty(hetra_link *link, hetra_queued_frame **first) {
+  while (*first) hetra_queued_frame_recycle(link, hetra_queued_frame_pop(first));
+}
+
+// ---- Arrivals
+
+static hetra_route *find_route(const hetra_link *link, const hetra_queued_frame *p) {
+  hetra_route *route = link->routes;
+  while (route && route->id != p->frame.header.route) route = route->next;
+  return route && route->admits(route, p->peer, p->frame.header.rank) ? route : NULL;
+}
+
+static void lose(hetra_link *link, hetra_peer *lost, hetra_failure *cause) {
+  if (lost->loss) {
+    hetra_failure_release(cause);
+    return;
+  }
+  lost->lost_at = hetra_now();
+  lost->loss = cause;
+  atomic_store(&link->troubled, true);
+  for (int tag = 0; tag < HETRA_TRANSPORT_TAGS; tag++) stir(&lost->out[tag]);
+}
+
+static void deliver(hetra_link *link, hetra_queued_frame *p) {
+  hetra_route *route = find_route(link, p);
+  const hetra_header *header = &p->frame.header;
+  if (route && header->kind == HETRA_FRAME_PACKET) {
+    hetra_arrival *arrival = p->owned;
+    p->owned = NULL;
+    arrival->packet = header->p2p.packet;
+    arrival->packet.source = (int16_t)header->rank;
+    route->arrive(route, arrival);
+  } else if (route) {
+    route->deliver(route, &p->frame);
+  }
+  hetra_queued_frame_recycle(link, p);
+}
+
+// A transfer cannot be cancelled, so no data comes straight into memory of the caller's. False if
+// there is none to be had.
+static bool find_place(hetra_link *link, hetra_queued_frame *p) {
+  const hetra_header *header = &p->frame.header;
+  const hetra_spans *spans = &header->spans;
+  if (header->kind == HETRA_FRAME_PACKET) {
+    size_t size = sizeof(hetra_arrival) + (size_t)header->p2p.packet.size;
+    hetra_arrival *arrival = p->owned = hetra_heap_allocate(size, alignof(hetra_arrival));
+    p->base = arrival ? arrival->payload : NULL;
+  } else if (!spans->count) {
+    return true;
+  } else if ((p->route = find_route(link, p))) {
+    hetra_reference_add(&p->route->references);
+    p->base = p->route->place(p->route, header);
+  } else {
+    p->base = p->owned = HETRA_NEW_ARRAY(char, spans->list[spans->count - 1].end);
+  }
+  return p->base;
+}
+
+static void await_data(hetra_link *link, hetra_queued_frame *p) {
+  if (!find_place(link, p)) {
+    hetra_pipes_send_close(link, &hetra_frame_exhausted);
+    hetra_queued_frame_recycle(link, p);
+    return;
+  }
+  if (hetra_frame_copy(&p->frame, p->base, false)) p->span = p->frame.header.spans.count;
+  hetra_pipe_push(&link->peers[p->peer].in[HETRA_TAG_DATA], p);
+}
+
+static void sort_frame(hetra_link *link, hetra_queued_frame *p) {
+  hetra_peer *from = &link->peers[p->peer];
+  const hetra_header *header = &p->frame.header;
+  hetra_failure *ending = hetra_frame_ending(&p->frame);
+  if (ending) {
+    lose(link, from, ending);
+    hetra_queued_frame_recycle(link, p);
+    return;
+  }
+  // The seal does not cover a message's end.
+  if (header->kind < HETRA_FRAME_STEP) p->frame.text[HETRA_MESSAGE_SIZE - 1] = '\0';
+  hetra_pipe_push(&from->in[HETRA_TAG_FRAMES], hetra_queued_frame_create(link, p->peer));
+  if (link->close_frame) {
+    hetra_queued_frame_recycle(link, p);
+  } else if (header->kind >= HETRA_FRAME_STEP) {
+    await_data(link, p);
+  } else if (header->kind >= HETRA_FRAME_FAILED) {
+    deliver(link, p);
+  } else {
+    p->next = link->kept;
+    link->kept = p;
+  }
+}
+
+// ---- Transfers
+
+void hetra_pipes_release(hetra_link *link) {
+  if (!hetra_reference_drop(&link->references)) return;
+  empty(link, &link->kept);
+  for (hetra_peer *each = link->peers; each < link->peers + link->transport.size; each++) {
+    for (int tag = 0; tag < HETRA_TRANSPORT_TAGS; tag++) {
+      empty(link, &each->out[tag].first);
+      empty(link, &each->in[tag].first);
+      hetra_failure_release(each->out[tag].failure);
+      hetra_failure_release(each->in[tag].failure);
+    }
+    hetra_failure_release(each->loss);
+  }
+  while (link->spare) hetra_heap_free(hetra_queued_frame_pop(&link->spare));
+  hetra_heap_free(link);
+}
+
+void hetra_transfer_finish(hetra_transfer *transfer, hetra_status status) {
+  hetra_link *link = transfer ? transfer->link : NULL;
+  if (!link) return;
+  if (status != HETRA_OK) {
+    transfer->failure = hetra_failure_create(HETRA_ERROR_PEER_DIED, hetra_error_message());
+  }
+  make_due(transfer);
+  hetra_pipes_release(link);
+}
+
+static void start(hetra_pipe *p, void *data, size_t size) {
+  const hetra_transport *transport = &p->link->transport;
+  p->due = p->started = true;
+  hetra_reference_add(&p->link->references);
+  if (p->sends) {
+    transport->send(transport->context, p->peer, p->tag, data, size, p);
+  } else {
+    transport->receive(transport->context, p->peer, p->tag, data, size, p);
+  }
+}
+
+static void finish_sending(hetra_link *link, hetra_queued_frame *p) {
+  if (p->frame.header.kind == HETRA_FRAME_PACKET) p->route->sent(p->route, &p->frame.header);
+  hetra_queued_frame_recycle(link, p);
+}
+
+// After a failure the pipe stays due for ever, so that nothing more is started on it.
+static void account_for(hetra_link *link, hetra_pipe *p) {
+  hetra_peer *other = &link->peers[p->peer];
+  p->started = false;
+  if (p->failure) {
+    lose(link, other, hetra_failure_retain(p->failure));
+    empty(link, &p->first);
+    p->due = true;
+  } else if (p->tag == HETRA_TAG_DATA) {
+    p->first->span++;
+  } else if (!p->sends) {
+    sort_frame(link, hetra_queued_frame_pop(&p->first));
+  } else if (!other->has_sent_close) {
+    hetra_queued_frame *sent = hetra_queued_frame_pop(&p->first);
+    if (sent->span < sent->frame.header.spans.count) {
+      hetra_pipe_push(&other->out[HETRA_TAG_DATA], sent);
+    } else {
+      finish_sending(link, sent);
+    }
+  }
+}
+
+static void carry_on(hetra_link *link, hetra_pipe *p) {
+  hetra_peer *other = &link->peers[p->peer];
+  if (p->sends && other->loss) {
+    // Data that has just left counts, though its receiver may have taken it and gone.
+    if (p->tag == HETRA_TAG_DATA && p->first &&
+        p->first->span == p->first->frame.header.spans.count) {
+      finish_sending(link, hetra_queued_frame_pop(&p->first));
+    }
+    empty(link, &p->first);
+  } else if (p->tag == HETRA_TAG_FRAMES && p->first) {
+    start(p, &p->first->frame, sizeof(hetra_frame));
+  } else if (p->tag == HETRA_TAG_FRAMES && p->sends && link->close_frame &&
+             !other->has_sent_close) {
+    other->has_sent_close = true;
+    start(p, (void *)link->close_frame, sizeof(hetra_frame));
+  }
+  while (p->tag == HETRA_TAG_DATA && p->first && !p->started) {
+    const hetra_spans *spans = &p->first->frame.header.spans;
+    if (p->first->span == spans->count) {
+      (p->sends ? finish_sending : deliver)(link, hetra_queued_frame_pop(&p->first));
+    } else {
+      struct hetra_span span = spans->list[p->first->span];
+      start(p, p->first->base + span.first, (size_t)(span.end - span.first));
+    }
+  }
+}
+
+hetra_status hetra_pipes_move(hetra_link *link) {
+  for (;;) {
+    if (link->transport.progress) {
+      HETRA_TRY(hetra_call_user_directly(link->transport.progress, link->transport.context));
+    }
+    if (!atomic_load(&link->due)) return HETRA_OK;
+    for (hetra_pipe *p = atomic_exchange(&link->due, NULL), *next; p; p = next) {
+      next = p->next_due;
+      if (p->started) account_for(link, p);
+      if (p->failure) continue;
+      p->due = false;
+      carry_on(link, p);
+    }
+    atomic_store_explicit(&link->moved_at, hetra_now(), memory_order_relaxed);
+  }
+}
+
+void hetra_pipes_open(hetra_link *link) {
+  const hetra_transport *transport = &link->transport;
+  for (int32_t i = 0; i < transport->size; i++) {
+    for (int32_t tag = 0; tag < HETRA_TRANSPORT_TAGS; tag++) {
+      link->peers[i].out[tag] = (hetra_pipe){link, i, tag, true};
+      link->peers[i].in[tag] = (hetra_pipe){link, i, tag, false};
+    }
+  }
+  for (int32_t i = 0; i < transport->size; i++) {
+    if (i != transport->rank)
+      hetra_pipe_push(&link->peers[i].in[HETRA_TAG_FRAMES], hetra_queued_frame_create(link, i));
+  }
+}

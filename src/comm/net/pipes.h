@@ -1,0 +1,83 @@
+// The inside of a link: frames and their data on their way through a transport's pipes. link.c has
+// what the rest of comm does with them. Call these with the link locked, unless they say otherwise.
+#ifndef HETRA_COMM_NET_PIPES_H
+#define HETRA_COMM_NET_PIPES_H
+
+#include "base/os/thread.h"
+#include "comm/net/link.h"
+
+enum { HETRA_TAG_FRAMES, HETRA_TAG_DATA };
+
+// A frame on its way through the pipe for frames and then the one for data.
+typedef struct hetra_queued_frame {
+  struct hetra_queued_frame *next;
+  int32_t peer;
+  int32_t span;  // the next to move
+  char *base;
+  void *owned;  // heap memory for a packet's data, or for that of a route that has gone
+  hetra_route *route;
+  _Atomic int32_t *pending;
+  hetra_frame frame;
+} hetra_queued_frame;
+
+// One direction of one tag. Having one transfer at a time, it stands for that too.
+typedef struct hetra_transfer {
+  hetra_link *link;
+  int32_t peer, tag;
+  bool sends;
+  bool due;      // it is in the link's list, or will be when its transfer ends
+  bool started;  // with a transfer that has yet to be accounted for
+  hetra_queued_frame *first, *last;
+  // Whoever puts it in the list writes these.
+  struct hetra_transfer *next_due;
+  hetra_failure *failure;
+} hetra_pipe;
+
+typedef struct hetra_peer {
+  hetra_pipe out[HETRA_TRANSPORT_TAGS], in[HETRA_TRANSPORT_TAGS];
+  bool has_sent_close;  // the transport has been given our farewell
+  hetra_failure *loss;  // why it is lost, or NULL
+  int64_t lost_at;
+} hetra_peer;
+
+struct hetra_link {
+  hetra_transport transport;
+  hetra_references users;
+  hetra_references references;  // one for all the users, and one for each transfer in progress
+  _Atomic(hetra_pipe *) due;    // pipes to be looked at
+  atomic_bool troubled;      // a peer is lost or there is a farewell; the lock orders the details
+  _Atomic int64_t moved_at;  // only a hint, so relaxed
+
+  hetra_lock lock;  // over the rest, and over calls to the transport
+  hetra_route *routes;
+  hetra_queued_frame *kept, *spare;
+  const hetra_frame *close_frame;  // once it is time for one
+  hetra_peer peers[];
+};
+
+// Short of memory, it gives NULL and the link fails.
+hetra_queued_frame *hetra_queued_frame_create(hetra_link *link, int32_t peer);
+void hetra_queued_frame_recycle(hetra_link *link, hetra_queued_frame *queued);
+
+static inline hetra_queued_frame *hetra_queued_frame_pop(hetra_queued_frame **first) {
+  hetra_queued_frame *queued = *first;
+  *first = queued->next;
+  return queued;
+}
+
+// Accepts a NULL parcel.
+void hetra_pipe_push(hetra_pipe *to, hetra_queued_frame *queued);
+
+// For a new link, which nobody else has yet: sets up its pipes and awaits a frame from each peer.
+void hetra_pipes_open(hetra_link *link);
+
+// Moves what can be moved. Fails only if the transport refuses this thread.
+HETRA_MUST_CHECK hetra_status hetra_pipes_move(hetra_link *link);
+
+// Sends each peer this last frame after what is queued, unless there is one already.
+void hetra_pipes_send_close(hetra_link *link, const hetra_frame *close_frame);
+
+// Unlocked. Drops one of the link's `references`, and frees it with the last.
+void hetra_pipes_release(hetra_link *link);
+
+#endif

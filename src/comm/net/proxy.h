@@ -1,0 +1,100 @@
+// The bridge: what makes a channel span hosts.
+//
+// On each host, every remote rank has a segment that stands in for its own, and one local rank that
+// is its agent there. In each step a rank sends each of its agents what it has addressed to that
+// host. The agent receives that into the stand-in's slot and posts the stand-in's flag, so all else
+// reads a remote rank just as it reads a neighbour, and the bytes cross once for the whole host.
+//
+// The packets of messages go straight to their receiver, through the heap at both ends. Failures
+// and departures are told to every remote rank.
+#ifndef HETRA_COMM_NET_PROXY_H
+#define HETRA_COMM_NET_PROXY_H
+
+#include "comm/net/link.h"
+#include "comm/shm/channel.h"
+
+typedef struct hetra_remote_host {
+  int32_t proxy_rank;  // this rank's there
+  hetra_spans addressed;
+  _Atomic int32_t steps;  // that have yet to leave for it
+} hetra_remote_host;
+
+typedef struct hetra_proxy {
+  hetra_route route;
+  hetra_link *link;
+  hetra_channel *channel;
+  int32_t link_peers[HETRA_MAX_GROUP_SIZE];  // of the ranks, on the link
+  int16_t host_of[HETRA_MAX_GROUP_SIZE];     // an index of `hosts`, or -1 for this one
+
+  // A departure is not shared with the neighbours, since it must not overtake their own messages.
+  atomic_bool left[HETRA_MAX_GROUP_SIZE];
+  atomic_bool told_failures[HETRA_FAILURE_RECORDS], told_departure;
+  _Atomic uint32_t finished;  // the last step that this rank saw through
+
+  hetra_inbox *inbox;  // this rank's, which is signalled when a packet comes or leaves
+  _Atomic(hetra_arrival *) arrivals;  // newest first
+  // Packets for each rank that have not left. Those for a rank that is lost never do.
+  _Atomic int32_t unsent[HETRA_MAX_GROUP_SIZE];
+
+  // The channel leaves these to the bridge, which lasts until the transport lets go of them.
+  void *mappings[HETRA_MAX_HOST_RANKS];
+  int32_t host_count;
+  hetra_remote_host hosts[];
+} hetra_proxy;
+
+// How many stand-ins follow each rank's own segment.
+static inline int32_t hetra_proxied_per_rank(const hetra_channel *channel) {
+  return (channel->size - 1) / channel->local_size;
+}
+
+// The remote ranks are dealt out in order to a host's own: this is the turn of `rank` in the deal.
+static inline int32_t hetra_remote_index(const hetra_channel *channel, int32_t rank) {
+  return -1 - channel->local_index[rank];
+}
+
+static inline int32_t hetra_proxy_rank_of(const hetra_channel *channel, int32_t rank) {
+  return channel->local_ranks[hetra_remote_index(channel, rank) % channel->local_size];
+}
+
+// Gives the channel a bridge. Ranks are on one host if they have the same site.
+HETRA_MUST_CHECK hetra_status hetra_proxy_build(hetra_channel *channel, hetra_link *link,
+                                                uint64_t route, const int32_t *link_peers,
+                                                const uint64_t *host_ids);
+
+// Finds the stand-ins in the neighbours' memory, and begins to take frames.
+void hetra_proxy_connect(hetra_proxy *proxy);
+void hetra_proxy_close(hetra_proxy *proxy);
+
+// Adds bytes of the outbox to what the next step sends to the host of `peer`.
+void hetra_proxy_publish(hetra_proxy *proxy, int32_t peer, int64_t offset, int64_t size);
+
+// Sends the step that the channel has just posted.
+void hetra_proxy_post(hetra_proxy *proxy);
+
+// An agent that has yet to take that step, or -1.
+int32_t hetra_proxy_slow_receiver(const hetra_proxy *proxy);
+
+// Both tell the remote ranks once: of the group's failures, if it has any; and that this rank left.
+void hetra_proxy_tell_failure(hetra_proxy *proxy);
+void hetra_proxy_tell_departure(hetra_proxy *proxy);
+
+// Enough to keep a link busy, and few enough that a collective's step does not wait long behind.
+#define HETRA_PROXY_PACKETS 16
+
+static inline bool hetra_proxy_is_sending(const hetra_proxy *proxy, int32_t peer) {
+  return atomic_load(&proxy->unsent[peer]) > 0;
+}
+
+static inline bool hetra_proxy_has_room(const hetra_proxy *proxy, int32_t peer) {
+  return atomic_load(&proxy->unsent[peer]) < HETRA_PROXY_PACKETS;
+}
+
+// Queues a packet whose payload is a copy of the elements of `data` from `first` on.
+HETRA_MUST_CHECK hetra_status hetra_proxy_push(hetra_proxy *proxy, int32_t peer,
+                                               const hetra_packet *packet, const hetra_rows *data,
+                                               int64_t first);
+
+// The packets that have come, oldest first. The caller frees each.
+hetra_arrival *hetra_proxy_take(hetra_proxy *proxy);
+
+#endif

@@ -1,0 +1,206 @@
+// The channel: the shared memory through which ranks move in lock step. bridge.h has how those on
+// other hosts come to appear in it.
+//
+// Each rank owns a segment with two slots, each with a flag. In step n a rank fills its slot n % 2,
+// posts n in that slot's flag, waits for everyone's flag, and reads their slots. No one can be
+// reading the slot that it fills next: each peer finished with step n - 1 before it posted n.
+//
+// Two ranks do better: each fills the slot that it has just read, so two slots pass back and forth.
+// A line then crosses between the cores once a step, where a fixed owner would fetch it back too.
+// That is why a rank may not look at its own slot once it has posted.
+//
+// One thread at a time takes steps. Any thread may call the functions of health.h.
+//
+// tests/model restates this protocol for a model checker: change the two together.
+#ifndef HETRA_COMM_SHM_CHANNEL_H
+#define HETRA_COMM_SHM_CHANNEL_H
+
+#include "base/os/error.h"
+#include "base/os/fork.h"
+#include "base/os/process.h"
+#include "base/os/thread.h"
+#include "base/os/wait.h"
+#include "comm/shm/history.h"
+#include "comm/shm/inbox.h"
+#include "comm/wire/address.h"
+#include "comm/wire/description.h"
+
+#define HETRA_SCRATCH_BYTES (HETRA_SLOT_BYTES / 2)
+
+// The most threads of a rank that work on one call.
+#define HETRA_MAX_LANES 16
+
+// Steps are counted from just below the wrap, so that every run crosses it early and not after
+// days.
+#define HETRA_FIRST_STEP (UINT32_MAX - 100)
+
+typedef struct hetra_flag {
+  alignas(HETRA_CACHE_LINE) _Atomic uint32_t step;
+  hetra_entry call;  // that last began in this slot
+  int64_t note;      // a few more bytes for the step to publish, to this host alone
+} hetra_flag;
+
+// A group keeps its first failure. If that is only a rank's departure, messages go on, and it also
+// keeps the first failure of another kind, which ends them.
+enum { HETRA_FIRST_FAILURE, HETRA_FAILURE_AFTER_DEPARTURE, HETRA_FAILURE_RECORDS };
+
+typedef struct hetra_failure_record {
+  atomic_flag is_taken;
+  int32_t status;
+  char text[HETRA_MESSAGE_SIZE];
+} hetra_failure_record;
+
+// The group's state, in the segment of the host's first rank. While all goes well and nobody sleeps
+// it is only read.
+typedef struct hetra_control_block {
+  alignas(HETRA_CACHE_LINE) hetra_eventcount event;
+  _Atomic uint32_t reporters[HETRA_FAILURE_RECORDS];  // 1 + the rank whose segment holds each
+  atomic_bool has_departure;                          // some rank has left
+  // By parity, 1 + a step that a remote rank saw through before it failed or left.
+  _Atomic uint64_t settled[2];
+} hetra_control_block;
+
+typedef struct hetra_lane {
+  hetra_flag flags[2];
+  alignas(4096) char slots[2][HETRA_SLOT_BYTES];
+  char scratch[HETRA_SCRATCH_BYTES];  // for its owner alone
+} hetra_lane;
+
+typedef struct hetra_segment {
+  hetra_control_block control;
+  hetra_history history;
+  // When a step last began a slice of waiting for other hosts. It only words a timeout, so relaxed.
+  _Atomic int64_t polled_at;
+  // The hetra_thread_number of the last to make a collective for this rank, if it shares its
+  // process. Only a hint, so relaxed.
+  _Atomic uint32_t caller;
+  atomic_bool left;
+  hetra_failure_record failures[HETRA_FAILURE_RECORDS];
+  // From the second lane on, nothing takes memory until it is used.
+  hetra_lane lanes[HETRA_MAX_LANES];
+  hetra_inbox inbox;
+} hetra_segment;
+
+// The segments that stand in for ranks on other hosts follow their agent's own.
+static inline hetra_segment *hetra_shadow_segments(hetra_segment *own) { return own + 1; }
+
+typedef struct hetra_channel_options {
+  int64_t spin;  // negative: by the number of CPUs
+  bool (*interrupt)(void *context);
+  void *interrupt_context;
+  int32_t numa_node;       // negative: the caller's
+  bool fails_with_parent;  // already while it forms
+} hetra_channel_options;
+
+typedef struct hetra_channel {
+  int32_t rank, size;
+  uint32_t generation;  // of the process that is the rank
+  uint32_t step;        // the last that this rank posted
+  int32_t arrived;      // the ranks below this one have posted it too
+  // The call in progress, numbered from 1, and whether the others have yet to be compared with it.
+  uint64_t sequence;
+  const hetra_description *call;
+  bool opening;
+  // A team takes a call's steps in this many lanes at once, each with a channel of its own.
+  int32_t lane, lanes;
+
+  hetra_channel_options options;
+  _Atomic int64_t *timeout;  // the own_timeout of this channel, its first lane or its guardian
+  hetra_control_block *control;
+  struct hetra_proxy *proxy;  // to the ranks on other hosts, or NULL if there are none
+  hetra_segment *segments[HETRA_MAX_GROUP_SIZE];
+  // Each rank's index among the neighbours, or a negative number if it is on another host.
+  int16_t local_index[HETRA_MAX_GROUP_SIZE];
+  uint64_t host_id;
+  // The ranks on this host, this one included, and what is known of each.
+  int32_t local_size, local_ranks[HETRA_MAX_HOST_RANKS];
+  int liveness_pipes[HETRA_MAX_HOST_RANKS];  // -1 for the ranks of this process
+  hetra_peer_table peer_table;
+  bool shares_process;  // with another rank
+  // A channel of the same ranks whose failures and departures are this one's too, or NULL.
+  const struct hetra_channel *parent;
+
+  // The other lanes' channels borrow what is above, and lack the rest.
+  int own_liveness_pipe;
+  _Atomic int64_t own_timeout;
+  _Atomic(struct hetra_endpoint *) endpoint;  // for messages; NULL until the first
+} hetra_channel;
+
+// The limit of a wait that begins now. It publishes nothing else, so relaxed.
+static inline int64_t hetra_channel_timeout(const hetra_channel *channel) {
+  return atomic_load_explicit(channel->timeout, memory_order_relaxed);
+}
+
+// Begins a call, which must then take at least one step. `call` must last until it ends.
+static inline void hetra_channel_begin(hetra_channel *channel, uint64_t sequence,
+                                       const hetra_description *call) {
+  channel->sequence = sequence;
+  channel->call = call;
+  channel->opening = true;
+}
+
+static inline bool hetra_channel_spans_hosts(const hetra_channel *channel) {
+  return channel->proxy;
+}
+
+// Whether a rank is on this host.
+static inline bool hetra_channel_is_local(const hetra_channel *channel, int32_t rank) {
+  return channel->local_index[rank] >= 0;
+}
+
+static inline bool hetra_channel_swaps_slots(const hetra_channel *channel) {
+  return channel->size == 2 && !hetra_channel_spans_hosts(channel);
+}
+
+static inline hetra_lane *hetra_channel_lane(const hetra_channel *channel, uint32_t rank) {
+  return &channel->segments[rank]->lanes[channel->lane];
+}
+
+// The flag of the step that this rank last posted.
+static inline hetra_flag *hetra_channel_flag(const hetra_channel *channel, int32_t rank) {
+  return &hetra_channel_lane(channel, (uint32_t)rank)->flags[channel->step % 2];
+}
+
+// The number of the last call that a rank has begun, or 0.
+static inline uint64_t hetra_channel_last_call(const hetra_channel *channel, int32_t rank) {
+  const hetra_flag *flags = channel->segments[rank]->lanes[0].flags;
+  uint64_t even = atomic_load(&flags[0].call.sequence), odd = atomic_load(&flags[1].call.sequence);
+  return even > odd ? even : odd;
+}
+
+// For the next post. Peers find it in hetra_channel_flag once they have waited for that step.
+static inline void hetra_channel_set_note(hetra_channel *channel, int64_t note) {
+  hetra_channel_lane(channel, (uint32_t)channel->rank)->flags[(channel->step + 1) % 2].note = note;
+}
+
+static inline char *hetra_channel_slot(const hetra_channel *channel, int32_t rank, uint32_t step) {
+  return hetra_channel_swaps_slots(channel)
+             ? hetra_channel_lane(channel, (step + (uint32_t)rank) % 2)->slots[0]
+             : hetra_channel_lane(channel, (uint32_t)rank)->slots[step % 2];
+}
+
+// The slot to fill before the next post. It may be the one that hetra_channel_inbox gives.
+static inline char *hetra_channel_outbox(const hetra_channel *channel) {
+  return hetra_channel_slot(channel, channel->rank, channel->step + 1);
+}
+
+// What a peer posted in the step that this rank has just waited for.
+static inline char *hetra_channel_inbox(const hetra_channel *channel, int32_t peer) {
+  return hetra_channel_slot(channel, peer, channel->step);
+}
+
+typedef struct hetra_range {
+  int64_t first, count;
+} hetra_range;
+
+// The part of a call's `count` units of work, such as rows, that is this lane's. It may be empty.
+static inline hetra_range hetra_channel_portion(const hetra_channel *channel, int64_t count) {
+  if (channel->lanes == 1) return (hetra_range){0, count};
+  int64_t each = count / channel->lanes, spare = count % channel->lanes;
+  return (hetra_range){each * channel->lane + hetra_min(channel->lane, spare),
+                       each + (channel->lane < spare)};
+}
+
+#define HETRA_EVERY_PEER (-1)
+
+#endif

@@ -1,0 +1,37 @@
+// Steps: posting a slot of the channel, and waiting for the peers' slots on any host.
+#ifndef HETRA_COMM_SYNC_STEP_H
+#define HETRA_COMM_SYNC_STEP_H
+
+#include "comm/shm/channel.h"
+
+// How long a wait for a peer would poll just now, if each rank had `threads` at work, or one.
+int64_t hetra_channel_spin_among(const hetra_channel *channel, int32_t threads);
+
+static inline int64_t hetra_channel_spin(const hetra_channel *channel) {
+  return hetra_channel_spin_among(channel, 1);
+}
+
+// hetra_wait for something that a rank on any host may bring about. hetra_link_wait has `since`.
+bool hetra_channel_await(const hetra_channel *channel, hetra_eventcount *event,
+                         hetra_condition condition, void *context, int64_t since, int64_t spin,
+                         int64_t limit);
+
+void hetra_channel_publish_remote(hetra_channel *channel, int32_t peer, int64_t offset,
+                                  int64_t size);
+
+// Says before a post which bytes of the outbox `peer` will read. Several ranges add up. No other
+// bytes reach another host.
+static inline void hetra_channel_publish(hetra_channel *channel, int32_t peer, int64_t offset,
+                                         int64_t size) {
+  if (HETRA_UNLIKELY(channel->proxy)) hetra_channel_publish_remote(channel, peer, offset, size);
+}
+
+void hetra_channel_post(hetra_channel *channel);
+HETRA_MUST_CHECK hetra_status hetra_channel_wait(hetra_channel *channel);
+
+static inline HETRA_MUST_CHECK hetra_status hetra_channel_exchange(hetra_channel *channel) {
+  hetra_channel_post(channel);
+  return hetra_channel_wait(channel);
+}
+
+#endif
