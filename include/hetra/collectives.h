@@ -1,4 +1,4 @@
-// Collectives, for views of any strides. docs/device-collectives.md adds what a device changes.
+// Collectives, for views of any strides. docs/gpus.md adds what a device changes.
 //
 // Every rank makes the same calls in the same order, and each call checks that they do. A call runs
 // in stream order, so on the inline stream it blocks until the peers arrive. A group's calls run in

@@ -67,7 +67,7 @@ typedef struct hetra_reduce_operands {
   const hetra_view *input, *output, *shifts, *unused[9];
 } hetra_reduce_operands;
 
-// What a random kernel draws. docs/random.md gives the arithmetic.
+// What a random kernel draws. docs/numerics.md gives the arithmetic.
 typedef struct hetra_draw {
   uint64_t seed;
   uint64_t offset;  // of the first element's word; a multiple of 4

@@ -2,7 +2,7 @@
 // FlashInfer's.
 //
 // Each works on rows y of H elements in f32, f16 or bf16, and T is the number of rows. e4m3() and
-// e2m1() round to nearest even and saturate. docs/quantization.md gives the layouts of the scales.
+// e2m1() round to nearest even and saturate. docs/fusion.md gives the layouts of the scales.
 #ifndef HETRA_QUANTIZE_H
 #define HETRA_QUANTIZE_H
 

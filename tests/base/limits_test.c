@@ -1,4 +1,4 @@
-// Each limit of docs/limits.md, at its value and one past it. The numbers are written out, so that
+// Each limit of docs/api.md, at its value and one past it. The numbers are written out, so that
 // a change to one fails here.
 #include "comm/net/frame.h"
 #include "support/mock_backend.h"

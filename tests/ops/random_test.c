@@ -1,4 +1,4 @@
-// Random fills against docs/random.md, written out plainly.
+// Random fills against docs/numerics.md, written out plainly.
 #include <float.h>
 #include <math.h>
 

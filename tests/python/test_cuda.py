@@ -27,7 +27,7 @@ def simulated(hetra, build):
     """Runs a program on the simulated driver. Other keywords are its SIMULATED_ settings."""
     for needed, source in [("cuda.so", "the CUDA toolkit"), ("cuda/nccl.so", "NCCL")]:
         if not (build / "hetra-modules" / needed).exists():
-            pytest.fail(f"{needed} was not built: the tests need {source} (docs/cuda.md)", False)
+            pytest.fail(f"{needed} was not built: the tests need {source} (docs/gpus.md)", False)
 
     def run(*arguments, program=build / "hetra", env=(), misuses=False, **settings):
         variables = {f"SIMULATED_{name.upper()}": value for name, value in settings.items()}

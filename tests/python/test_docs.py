@@ -211,13 +211,13 @@ def test_every_environment_variable_is_documented():
     variables = quoted - {"BY_STATUS", "EXT_SUFFIX"}
     assert {"HETRA_TIMEOUT", "SLURM_PROCID"} < variables
     ours = {name for name in variables if name.startswith("HETRA_")}
-    assert ours - words(PAGES["docs/configuration.md"]) == set()
+    assert ours - words(PAGES["docs/running.md"]) == set()
     assert variables - words("\n".join(PAGES.values())) == set()
 
 
 def test_every_cmake_option_is_documented():
     options = mentions(r"(?:option\(|set\((?=[^)]* CACHE (?!INTERNAL)))(HETRA_\w+)", SOURCES)
-    assert {name for _, name in options} - words(PAGES["docs/configuration.md"]) == set()
+    assert {name for _, name in options} - words(PAGES["docs/api.md"]) == set()
 
 
 def test_every_status_is_documented_with_its_exception():
@@ -243,7 +243,7 @@ def test_every_header_is_on_the_map():
 
 @pytest.mark.parametrize("command", ["info", "check", "run", "bench"])
 def test_every_option_of_the_program_is_documented(hetra, command):
-    section = PAGES["docs/cli.md"].partition(f"\n## hetra {command}\n")[2].partition("\n## ")[0]
+    section = PAGES["docs/running.md"].split(f"\n## hetra {command}\n")[1].partition("\n## ")[0]
     documented = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", section)) | {"--help"}
     spellings = re.findall(r"(?m)^ +(?:(-\w), )?(--[\w-]+)", hetra(command, "--help").stdout)
     assert spellings

@@ -1,4 +1,4 @@
-// Collectives on a device other than the CPU. docs/device-collectives.md describes them.
+// Collectives on a device other than the CPU. docs/gpus.md describes them.
 //
 // Each queues work and returns. The views have been checked, and the stream is their device's.
 #ifndef HETRA_COMM_DEVICE_CALLS_H
