@@ -19,7 +19,7 @@ typedef struct chunk {
 typedef struct record {
   hetra_task task;
   size_t size;  // with the argument and padding; 0 says that the next record is in the next chunk
-  bool only_waits;
+  bool is_unmetered;  // it does not count towards utilisation
   alignas(16) char argument[];
 } record;
 
@@ -30,6 +30,7 @@ struct hetra_queue {
   int64_t owners;               // streams, which share one reference; under the list's lock
   int32_t device;
   bool urgent;
+  bool is_lent;      // to another back end, so its work is not the CPU's
   chunk *inherited;  // the parent's, in which the task that forked may still be running
 
   // The submitters' side.
@@ -131,6 +132,7 @@ hetra_status hetra_queue_create(int32_t device, bool urgent, hetra_queue **queue
   created->owners = 1;
   created->device = device;
   created->urgent = urgent;
+  created->is_lent = device < 0 || device >= HETRA_MAX_DEVICES;
   lock_list();
   created->older = newest;
   created->number = ++queues_made;
@@ -175,8 +177,8 @@ static bool run(hetra_queue *queue, record *task) {
   hetra_status status =
       hetra_failure_raise(atomic_load_explicit(&queue->failure, memory_order_relaxed));
   if (status == HETRA_OK && task->task.run) {
-    status = task->only_waits ? hetra_call_user(task->task.run, task->argument)
-                              : hetra_activity_run(queue->device, task->task.run, task->argument);
+    status = task->is_unmetered ? hetra_call_user(task->task.run, task->argument)
+                                : hetra_activity_run(queue->device, task->task.run, task->argument);
     if (HETRA_UNLIKELY(!served)) return false;
     if (status != HETRA_OK) atomic_store(&queue->failure, hetra_failure_capture(status));
   }
@@ -206,10 +208,11 @@ static bool has_news(void *context) {
 static hetra_status serve(void *argument) {
   hetra_queue *queue = served = argument;
   worker_state state = {queue, 0};
-  const hetra_numa_node *node = hetra_cpu_device_node(queue->device);
+  const hetra_numa_node *node = queue->is_lent ? NULL : hetra_cpu_device_node(queue->device);
   if (node) hetra_thread_prefer_node(node);
   if (queue->urgent) hetra_thread_hasten();
-  hetra_worker_begin();
+  // A lent worker may sleep in a driver, where it would be taken for a busy one.
+  if (!queue->is_lent) hetra_worker_begin();
   for (size_t offset = 0;;) {
     hetra_wait(&queue->work, has_news, &state, hetra_local_spin(), HETRA_FOREVER);
     uint64_t submitted = atomic_load(&queue->submitted);
@@ -256,7 +259,7 @@ static hetra_status add_chunk(hetra_queue *queue) {
   return HETRA_OK;
 }
 
-static hetra_status append(hetra_queue *queue, hetra_task task, bool only_waits,
+static hetra_status append(hetra_queue *queue, hetra_task task, bool is_unmetered,
                            const void *argument, size_t size) {
   if (HETRA_UNLIKELY(!queue->has_worker)) {
     HETRA_TRY(hetra_thread_start("hetra-stream", work, queue, &queue->worker));
@@ -266,12 +269,15 @@ static hetra_status append(hetra_queue *queue, hetra_task task, bool only_waits,
   // Whole lines, so that writing a record does not take the one before it from the worker.
   size_t record_size = (sizeof(record) + size + 63) & ~(size_t)63;
   if (!queue->tail || queue->tail_used + record_size + sizeof(record) > CHUNK_BYTES) {
+    if (record_size + sizeof(record) > CHUNK_BYTES) {
+      return HETRA_INVALID("a task's argument has %zu bytes; pass a pointer to it", size);
+    }
     HETRA_TRY(add_chunk(queue));
   }
   record *slot = (record *)(queue->tail->bytes + queue->tail_used);
   slot->task = task;
   slot->size = record_size;
-  slot->only_waits = only_waits;
+  slot->is_unmetered = is_unmetered;
   if (size) memcpy(slot->argument, argument, size);
   queue->tail_used += record_size;
   uint64_t number = atomic_fetch_add(&queue->submitted, 1) + 1;
@@ -279,10 +285,10 @@ static hetra_status append(hetra_queue *queue, hetra_task task, bool only_waits,
   return HETRA_OK;
 }
 
-static hetra_status submit(hetra_queue *queue, hetra_task task, bool only_waits, void *argument,
+static hetra_status submit(hetra_queue *queue, hetra_task task, bool is_unmetered, void *argument,
                            size_t size) {
   hetra_lock_acquire(&queue->lock);
-  hetra_status status = append(queue, task, only_waits, argument, size);
+  hetra_status status = append(queue, task, is_unmetered, argument, size);
   hetra_lock_release(&queue->lock);
   if (status == HETRA_OK) {
     hetra_eventcount_notify(&queue->work);
@@ -293,7 +299,7 @@ static hetra_status submit(hetra_queue *queue, hetra_task task, bool only_waits,
 }
 
 hetra_status hetra_queue_submit(hetra_queue *queue, hetra_task task, void *argument, size_t size) {
-  return submit(queue, task, false, argument, size);
+  return submit(queue, task, queue->is_lent, argument, size);
 }
 
 hetra_status hetra_queue_submit_wait(hetra_queue *queue, hetra_task task, void *argument,

@@ -9,6 +9,7 @@
 
 typedef struct hetra_queue hetra_queue;
 
+// `device` is a CPU's index, or another back end's number as hetra_host_streams() defines it.
 HETRA_MUST_CHECK hetra_status hetra_queue_create(int32_t device, bool urgent, hetra_queue **queue);
 
 // Adds an owner, who must destroy it too. False if `address` is not a live queue of the device.

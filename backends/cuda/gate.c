@@ -49,3 +49,5 @@ hetra_status driver_gate_shut(driver_queue *queue, driver_gate *gate) {
 void driver_gate_open(driver_gate *gate) {
   atomic_fetch_add_explicit(&gate->opened, 1, memory_order_release);
 }
+
+void driver_gate_discard(driver_gate *gate) { (void)gate; }

@@ -63,5 +63,7 @@ hetra_status driver_gate_create(driver_queue *queue, driver_gate **gate);
 hetra_status driver_gate_shut(driver_queue *queue, driver_gate *gate);
 // A queue's gates are opened in their order.
 void driver_gate_open(driver_gate *gate);
+// Instead of shutting and opening it.
+void driver_gate_discard(driver_gate *gate);
 
 #endif

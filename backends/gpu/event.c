@@ -92,9 +92,7 @@ void gpu_event_destroy(void *event) {
 // A stream with no jobs knows its outcome already, and its thread is left asleep.
 static hetra_status place(marker *mark, uint32_t flags, gpu_stream *stream) {
   HETRA_TRY(driver_fence_record(stream->queue, flags, &mark->fence));
-  pthread_mutex_lock(&stream->lock);
-  mark->settled = !stream->first && stream->outcome.status == HETRA_OK;
-  pthread_mutex_unlock(&stream->lock);
+  mark->settled = !gpu_has_jobs(stream) && !stream->failed;  // in this order: a job may fail
   if (mark->settled) return HETRA_OK;
   return add_job(stream, GPU_ALONE, (hetra_task){.finish = settle_marker}, mark);
 }

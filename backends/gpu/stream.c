@@ -1,18 +1,19 @@
-// Streams: their jobs, the thread that runs them, and waiting for both.
+// Streams: their jobs, which a host stream runs, and waiting for them and for the device.
 #include "stream.h"
 
-#include <signal.h>
+#include <assert.h>
 #include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
-struct gpu_job {
-  gpu_job *next;
+typedef struct gpu_job {
+  gpu_stream *stream;
   driver_fence *fence;  // NULL if it waits for no device work
   driver_gate *gate;    // NULL if no device work waits for it
   hetra_task task;
-  alignas(16) char argument[];
-};
+  alignas(16) char argument[HETRA_MAX_TASK_ARGUMENT];  // only the part in use is queued
+} gpu_job;
 
 // With the streams that are destroyed but still have work.
 static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -40,19 +41,24 @@ static hetra_status settle(gpu_stream *stream, hetra_status status) {
 }
 
 hetra_status gpu_stream_create(int32_t device, driver_queue *queue, void **stream) {
+  void *worker = NULL;
   gpu_stream *created = malloc(sizeof *created);
-  if (!created) {
+  hetra_status status =
+      created ? hetra_host_streams()->stream_create(-1, 0, &worker)
+              : hetra_fail(HETRA_ERROR_OUT_OF_MEMORY, "the host has no memory for a stream");
+  if (!created || status != HETRA_OK) {
     driver_queue_destroy(queue);
-    return hetra_fail(HETRA_ERROR_OUT_OF_MEMORY, "the host has no memory for a stream");
+    free(created);
+    return status;
   }
   pthread_mutex_lock(&list_lock);
   *created = (gpu_stream){.device = device,
                           .queue = queue,
+                          .worker = worker,
                           .next = streams,
                           .references = 1,
                           .order = PTHREAD_MUTEX_INITIALIZER,
-                          .lock = PTHREAD_MUTEX_INITIALIZER,
-                          .changed = PTHREAD_COND_INITIALIZER};
+                          .lock = PTHREAD_MUTEX_INITIALIZER};
   *stream = streams = created;
   pthread_mutex_unlock(&list_lock);
   return HETRA_OK;
@@ -60,8 +66,15 @@ hetra_status gpu_stream_create(int32_t device, driver_queue *queue, void **strea
 
 driver_queue *gpu_stream_queue(void *stream) { return ((gpu_stream *)stream)->queue; }
 
+static void retain(gpu_stream *stream) {
+  pthread_mutex_lock(&list_lock);
+  stream->references++;
+  pthread_mutex_unlock(&list_lock);
+}
+
 static void release(gpu_stream *stream) {
   pthread_mutex_lock(&list_lock);
+  assert(stream->references > 0);
   bool last = --stream->references == 0;
   if (last) {
     gpu_stream **link = &streams;
@@ -70,6 +83,7 @@ static void release(gpu_stream *stream) {
   }
   pthread_mutex_unlock(&list_lock);
   if (!last) return;
+  hetra_host_streams()->stream_destroy(stream->worker);
   driver_queue_destroy(stream->queue);
   gpu_recycle_pinned(stream);
   free(stream->outcome.message);
@@ -78,7 +92,10 @@ static void release(gpu_stream *stream) {
 
 // ---- Jobs
 
-static void run_job(gpu_stream *stream, gpu_job *job) {
+// Keeps a failure from the worker, which would skip the later jobs and leave the device waiting.
+static hetra_status run_job(void *argument) {
+  gpu_job *job = argument;
+  gpu_stream *stream = job->stream;
   hetra_status status = settle(stream, job->fence ? driver_fence_wait(job->fence) : HETRA_OK);
   if (status == HETRA_OK && job->task.run) status = settle(stream, job->task.run(job->argument));
   if (job->gate) {
@@ -87,49 +104,8 @@ static void run_job(gpu_stream *stream, gpu_job *job) {
   }
   if (job->task.finish) job->task.finish(job->argument, status);
   if (job->fence) driver_fence_destroy(job->fence);
-}
-
-static void *work(void *argument) {
-  gpu_stream *stream = argument;
-  pthread_mutex_lock(&stream->lock);
-  while (stream->first || !stream->destroyed) {
-    gpu_job *job = stream->first;
-    if (!job) {
-      pthread_cond_wait(&stream->changed, &stream->lock);
-      continue;
-    }
-    pthread_mutex_unlock(&stream->lock);
-    run_job(stream, job);
-    pthread_mutex_lock(&stream->lock);
-    stream->first = job->next;
-    stream->finished++;
-    free(job);
-    pthread_cond_broadcast(&stream->changed);
-  }
-  pthread_mutex_unlock(&stream->lock);
   release(stream);
-  return NULL;
-}
-
-// Its signals are blocked, so that the program's handlers run on the program's threads.
-static hetra_status start_worker(gpu_stream *stream) {
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  pthread_mutex_lock(&list_lock);
-  pthread_mutex_lock(&stream->lock);
-  int error = pthread_create(&stream->worker, NULL, work, stream);
-  if (!error) {
-    pthread_setname_np(stream->worker, "hetra-gpu");
-    pthread_detach(stream->worker);
-    stream->has_worker = true;
-    stream->references++;
-  }
-  pthread_mutex_unlock(&stream->lock);
-  pthread_mutex_unlock(&list_lock);
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
-  if (!error) return HETRA_OK;
-  return hetra_fail(HETRA_ERROR_SYSTEM, "cannot start a stream's thread: %s", strerror(error));
+  return HETRA_OK;
 }
 
 static hetra_status place(gpu_stream *stream, gpu_placement placement, gpu_job *job) {
@@ -138,35 +114,42 @@ static hetra_status place(gpu_stream *stream, gpu_placement placement, gpu_job *
   if (placement == GPU_AFTER) return HETRA_OK;
   gpu_count_gates(+1);
   hetra_status status = driver_gate_create(stream->queue, &job->gate);
-  if (status != HETRA_OK) {
-    gpu_count_gates(-1);
-    driver_fence_destroy(job->fence);
-  }
+  if (status != HETRA_OK) gpu_count_gates(-1);
   return status;
+}
+
+// For a job that could not be queued.
+static void abandon(const gpu_job *job) {
+  if (job->gate) {
+    driver_gate_discard(job->gate);
+    gpu_count_gates(-1);
+  }
+  if (job->fence) driver_fence_destroy(job->fence);
+  release(job->stream);
 }
 
 hetra_status gpu_add_job(gpu_stream *stream, gpu_placement placement, hetra_task task,
                          const void *argument, size_t size) {
-  if (!stream->has_worker) HETRA_TRY(start_worker(stream));
-  gpu_job *job = malloc(sizeof *job + size);
-  if (!job) return hetra_fail(HETRA_ERROR_OUT_OF_MEMORY, "the host has no memory to queue a task");
-  *job = (gpu_job){.task = task};
-  if (size) memcpy(job->argument, argument, size);
-  hetra_status status = place(stream, placement, job);
+  assert(size <= HETRA_MAX_TASK_ARGUMENT && !stream->destroyed);
+  gpu_job job;
+  job.stream = stream;
+  job.fence = NULL;
+  job.gate = NULL;
+  job.task = task;
+  if (size) memcpy(job.argument, argument, size);
+  retain(stream);
+  hetra_status status = place(stream, placement, &job);
+  if (status == HETRA_OK) {
+    status = hetra_host_streams()->stream_submit(stream->worker, (hetra_task){run_job}, &job,
+                                                 offsetof(gpu_job, argument) + size);
+  }
   if (status != HETRA_OK) {
-    free(job);
+    abandon(&job);
     return status;
   }
-  driver_gate *gate = job->gate;
-  pthread_mutex_lock(&stream->lock);
-  *(stream->first ? &stream->last->next : &stream->first) = job;
-  stream->last = job;
-  stream->submitted++;
-  pthread_cond_broadcast(&stream->changed);
-  pthread_mutex_unlock(&stream->lock);
   // Last, because this thread may be kept in the driver until the gate opens. The job can no longer
   // be taken back, so a failure is the stream's.
-  status = gate ? driver_gate_shut(stream->queue, gate) : HETRA_OK;
+  status = job.gate ? driver_gate_shut(stream->queue, job.gate) : HETRA_OK;
   if (status != HETRA_OK) settle(stream, status);
   return HETRA_OK;
 }
@@ -189,11 +172,9 @@ hetra_status gpu_stream_submit(void *handle, hetra_task task, void *argument, si
 
 // ---- Waiting
 
-static bool has_jobs(gpu_stream *stream) {
-  pthread_mutex_lock(&stream->lock);
-  bool any = stream->first;
-  pthread_mutex_unlock(&stream->lock);
-  return any;
+bool gpu_has_jobs(gpu_stream *stream) {
+  bool idle = true;
+  return hetra_host_streams()->stream_query(stream->worker, &idle) == HETRA_OK && !idle;
 }
 
 // Once the work has ended. A graph's replay has no job to look for its kernels' faults.
@@ -208,7 +189,7 @@ hetra_status gpu_stream_query(void *handle, bool *idle) {
   gpu_stream *stream = handle;
   *idle = false;
   HETRA_TRY(gpu_refuse_capture(stream, "a query"));
-  if (has_jobs(stream)) return HETRA_OK;
+  if (gpu_has_jobs(stream)) return HETRA_OK;
   *idle = true;  // as it stays if the device has failed
   HETRA_TRY(driver_queue_query(stream->queue, idle));
   return *idle ? conclude(stream) : HETRA_OK;
@@ -218,23 +199,17 @@ hetra_status gpu_stream_query(void *handle, bool *idle) {
 static hetra_status drain(gpu_stream *stream) {
   driver_fence *fence = NULL;
   pthread_mutex_lock(&stream->order);
-  uint64_t newest = stream->submitted;
   hetra_status status = HETRA_OK;
-  if (stream->has_worker && pthread_equal(stream->worker, pthread_self())) {
-    status = hetra_fail(HETRA_ERROR_INVALID_STATE, "a stream's own work cannot wait for it");
-  } else if (!stream->destroyed) {  // whose last job waits for the rest
+  if (!stream->destroyed) {  // whose last job waits for the rest
     status = gpu_refuse_capture(stream, "a wait by the host");
     if (status == HETRA_OK) status = driver_fence_record(stream->queue, 0, &fence);
   }
   pthread_mutex_unlock(&stream->order);
   HETRA_TRY(status);
-  if (fence) {
-    status = driver_fence_wait(fence);
-    driver_fence_destroy(fence);
-  }
-  pthread_mutex_lock(&stream->lock);
-  while (stream->finished < newest) pthread_cond_wait(&stream->changed, &stream->lock);
-  pthread_mutex_unlock(&stream->lock);
+  // This comes first because it refuses the stream's own worker, which would wait for ever.
+  status = hetra_host_streams()->stream_synchronize(stream->worker);
+  if (status == HETRA_OK && fence) status = driver_fence_wait(fence);
+  if (fence) driver_fence_destroy(fence);
   return status;
 }
 
@@ -289,7 +264,7 @@ static bool is_any_busy(int32_t device) {
   bool busy = false;
   for (gpu_stream *stream = advance(NULL, device); stream; stream = advance(stream, device)) {
     bool idle = true;  // as a failed stream is
-    busy |= has_jobs(stream) ||
+    busy |= gpu_has_jobs(stream) ||
             (!is_destroyed(stream) && gpu_stream_query(stream, &idle) == HETRA_OK && !idle);
   }
   return busy;
@@ -313,11 +288,10 @@ void gpu_stream_destroy(void *handle) {
   gpu_stream *stream = handle;
   pthread_mutex_lock(&stream->order);
   bool idle = driver_queue_is_capturing(stream->queue);
-  if (!idle && !has_jobs(stream)) idle = driver_queue_query(stream->queue, &idle) || idle;
+  if (!idle && !gpu_has_jobs(stream)) idle = driver_queue_query(stream->queue, &idle) || idle;
   if (!idle) (void)gpu_add_job(stream, GPU_AFTER, (hetra_task){0}, NULL, 0);
   pthread_mutex_lock(&stream->lock);
   stream->destroyed = true;
-  pthread_cond_broadcast(&stream->changed);
   pthread_mutex_unlock(&stream->lock);
   pthread_mutex_unlock(&stream->order);
   release(stream);

@@ -17,14 +17,14 @@ typedef struct gpu_outcome {
 void gpu_outcome_keep(gpu_outcome *outcome, hetra_status status);
 hetra_status gpu_outcome_raise(const gpu_outcome *outcome);
 
-typedef struct gpu_job gpu_job;
 typedef struct gpu_pinned gpu_pinned;
 
 typedef struct gpu_stream {
   int32_t device;
   driver_queue *queue;
+  void *worker;             // one of hetra_host_streams(), which runs the jobs and never fails
   struct gpu_stream *next;  // this and the count belong to the list of streams
-  int references;
+  int references;           // the owner's, each job's, and anyone's who walks the list
 
   // Held while work is added, so that jobs are in the queue's order. It comes before `lock`.
   pthread_mutex_t order;
@@ -33,13 +33,9 @@ typedef struct gpu_stream {
   gpu_pinned *pinned;  // the memory of that and of `fault`
 
   pthread_mutex_t lock;  // guards the rest, and is never held over a task or a wait in the driver
-  pthread_cond_t changed;
-  gpu_job *first, *last;  // the first stays while it runs
-  uint64_t submitted, finished;
   gpu_outcome outcome;
-  bool has_worker, destroyed;
-  pthread_t worker;
-  atomic_bool failed;  // a hint that is read without the lock
+  bool destroyed;
+  atomic_bool failed;  // whether `outcome` is a failure; it may be read without the lock
 } gpu_stream;
 
 // How a job is ordered with the device's work. Jobs always keep their order among themselves.
@@ -52,6 +48,8 @@ typedef enum gpu_placement {
 // With `order` held. The task's `run` may be NULL, and `finish` is not called if this fails.
 hetra_status gpu_add_job(gpu_stream *stream, gpu_placement placement, hetra_task task,
                          const void *argument, size_t size);
+
+bool gpu_has_jobs(gpu_stream *stream);
 
 hetra_status gpu_refuse_capture(gpu_stream *stream, const char *what);
 

@@ -52,3 +52,8 @@ void driver_gate_open(driver_gate *gate) {
   }
   clReleaseEvent((cl_event)gate);
 }
+
+void driver_gate_discard(driver_gate *gate) {
+  clReleaseEvent((cl_event)gate);
+  clReleaseEvent((cl_event)gate);
+}

@@ -18,6 +18,7 @@ static hetra_status device_properties(int32_t device, hetra_device_properties *p
   return HETRA_OK;
 }
 
+// It has no stream or event slots, so Hetra supplies its own: see hetra_host_streams().
 static const hetra_backend toy = {
     .struct_size = sizeof(hetra_backend),
     .abi = HETRA_BACKEND_ABI,
@@ -29,28 +30,11 @@ static const hetra_backend toy = {
 
     .device_count = device_count,
     .device_properties = device_properties,
-    .device_start = toy_device_start,
-    .device_synchronize = toy_device_synchronize,
     .device_free_memory = toy_device_free_memory,
 
     .allocate = toy_allocate,
     .free = toy_free,
     .copy = toy_copy,
-
-    .stream_create = toy_stream_create,
-    .stream_destroy = toy_stream_destroy,
-    .stream_submit = toy_stream_submit,
-    .stream_query = toy_stream_query,
-    .stream_synchronize = toy_stream_synchronize,
-    .stream_reset = toy_stream_reset,
-
-    .event_create = toy_event_create,
-    .event_destroy = toy_event_destroy,
-    .event_record = toy_event_record,
-    .event_query = toy_event_query,
-    .event_synchronize = toy_event_synchronize,
-    .stream_wait_event = toy_stream_wait_event,
-    .event_elapsed = toy_event_elapsed,
 
     .kernels = UINT64_C(1) << HETRA_KERNEL_FILL,
     .kernel_launch = toy_kernel_launch,

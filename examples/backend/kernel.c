@@ -33,5 +33,6 @@ static hetra_status run_fill(void *argument) {
 // The table lists no other kind, so this is a fill.
 hetra_status toy_kernel_launch(void *stream, const hetra_kernel *kernel) {
   fill job = {*kernel->generate.output, kernel->with.fill};
-  return toy_stream_submit(stream, (hetra_task){.run = run_fill}, &job, sizeof job);
+  return hetra_host_streams()->stream_submit(stream, (hetra_task){.run = run_fill}, &job,
+                                             sizeof job);
 }

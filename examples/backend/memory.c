@@ -71,5 +71,6 @@ hetra_status toy_copy(void *stream, hetra_copy_kind kind, void *to, int64_t to_o
       (kind == HETRA_COPY_DEVICE_TO_HOST ? (char *)to : toy_bytes(to)) + to_offset,
       (kind == HETRA_COPY_HOST_TO_DEVICE ? (char *)from : toy_bytes(from)) + from_offset,
       (size_t)size};
-  return toy_stream_submit(stream, (hetra_task){.run = run_transfer}, &job, sizeof job);
+  return hetra_host_streams()->stream_submit(stream, (hetra_task){.run = run_transfer}, &job,
+                                             sizeof job);
 }

@@ -3,7 +3,8 @@
 //
 // Devices are passed as an index below device_count(). Streams, events and buffers are the back
 // end's own handles. Any function may be called from any thread, and reports a failure by returning
-// hetra_fail(...). A slot is required unless it says what NULL means.
+// hetra_fail(...). A slot is required unless it says what NULL means. A table that leaves out
+// device_start, device_synchronize and every stream and event slot gets hetra_host_streams().
 #ifndef HETRA_BACKEND_H
 #define HETRA_BACKEND_H
 
@@ -177,6 +178,13 @@ HETRA_CALL hetra_status hetra_backend_register(const hetra_backend *backend,
 
 // Whether the back end runs this kind of kernel itself, rather than through the host.
 HETRA_API bool hetra_backend_has_kernel(hetra_device_type type, hetra_kernel_kind kind);
+
+// The library's own streams and events, in those slots of a table that is otherwise empty. Each
+// stream is a queue of tasks with a worker thread. A back end that has them queues its copies and
+// kernels with this `stream_submit`; one with a driver's streams can run its host tasks on them.
+// Here `device` is type * HETRA_MAX_DEVICES + index, or -1 for a stream that no device waits for,
+// and a task's argument may have up to 2 * HETRA_MAX_TASK_ARGUMENT bytes.
+HETRA_API const hetra_backend *hetra_host_streams(void);
 
 // ---- The two usual ways to register a static table. Write one in a file, with a semicolon.
 

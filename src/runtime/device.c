@@ -59,7 +59,7 @@ bool hetra_device_is_started(hetra_device device) {
 hetra_status hetra_device_synchronize(hetra_device device) {
   HETRA_TRY(hetra_device_check(device));
   if (!hetra_device_is_started(device)) return HETRA_OK;
-  return hetra_driver_of(device)->table.device_synchronize(device.index);
+  return hetra_driver_of(device)->table.device_synchronize(hetra_stream_slot_device(device));
 }
 
 static hetra_status select_row_kernel(hetra_row_kernel *kernel, const char **isa) {

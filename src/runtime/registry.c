@@ -49,7 +49,7 @@ static hetra_status enrol(const hetra_backend *backend, bool is_static, hetra_de
   atomic_init(&driver->device_count, -1);
   driver->origin = is_static ? backend : NULL;
   hetra_device_type slot = -1;
-  hetra_status status = hetra_table_read(backend, &driver->table);
+  hetra_status status = hetra_table_read(backend, &driver->table, &driver->has_host_streams);
   if (status == HETRA_OK) status = claim_slot(driver, &slot);
   if (hetra_driver_find(slot) != driver) hetra_heap_free(driver);
   if (status == HETRA_OK && type) *type = slot;

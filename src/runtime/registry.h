@@ -11,6 +11,7 @@ typedef struct hetra_driver {
   const hetra_backend *origin;   // what the table was copied from, if that is static
   _Atomic int32_t device_count;  // -1 until counted
   hetra_lock lock;               // held while counting or starting a device
+  bool has_host_streams;
   atomic_bool drains_at_exit;
   _Atomic(hetra_stream *) default_streams[HETRA_MAX_DEVICES];  // NULL until the device starts
 } hetra_driver;
@@ -30,6 +31,13 @@ hetra_driver *hetra_driver_find(hetra_device_type type);
 // For a device that has been checked. Acquire pairs with the release that fills the slot.
 static inline hetra_driver *hetra_driver_of(hetra_device device) {
   return atomic_load_explicit(&hetra_drivers[device.type], memory_order_acquire);
+}
+
+// The `device` argument of device_start, device_synchronize and stream_create. Back ends share the
+// host streams, so there the number includes the type.
+static inline int32_t hetra_stream_slot_device(hetra_device device) {
+  return device.index +
+         (hetra_driver_of(device)->has_host_streams ? device.type * HETRA_MAX_DEVICES : 0);
 }
 
 // Whether a buffer's handle is an address, to which an offset may be added.

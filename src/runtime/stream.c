@@ -20,7 +20,8 @@ static hetra_status start_locked(hetra_device device, _Atomic(hetra_stream *) *s
   if (!stream) return HETRA_ERROR_OUT_OF_MEMORY;
   stream->is_default = true;
   stream->is_inline = stream->table->flags & HETRA_BACKEND_SYNCHRONOUS;
-  hetra_status status = stream->table->device_start(device.index, &stream->native);
+  hetra_status status =
+      stream->table->device_start(hetra_stream_slot_device(device), &stream->native);
   if (status == HETRA_OK) {
     atomic_store(slot, stream);
   } else {
@@ -65,7 +66,8 @@ hetra_status hetra_stream_create(hetra_device device, int32_t priority, hetra_st
   hetra_stream *created = new_stream(device);
   if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
   created->priority = hetra_clamp_priority(table, priority);
-  return hand_over(created, table->stream_create(device.index, created->priority, &created->native),
+  int32_t number = hetra_stream_slot_device(device);
+  return hand_over(created, table->stream_create(number, created->priority, &created->native),
                    stream);
 }
 

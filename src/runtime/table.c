@@ -1,6 +1,7 @@
 #include "runtime/table.h"
 
 #include "base/util/sized.h"
+#include "runtime/host_streams.h"
 
 #define MAX_NAME_LENGTH 31
 
@@ -65,7 +66,8 @@ static hetra_status copy_known_slots(const hetra_backend *backend, hetra_backend
                                 sizeof *table);
 }
 
-hetra_status hetra_table_read(const hetra_backend *backend, hetra_backend *table) {
+hetra_status hetra_table_read(const hetra_backend *backend, hetra_backend *table,
+                              bool *has_host_streams) {
   HETRA_TRY(copy_known_slots(backend, table));
   const char *name = table->name ? table->name : "";
   size_t length = strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789_");
@@ -77,6 +79,7 @@ hetra_status hetra_table_read(const hetra_backend *backend, hetra_backend *table
     return HETRA_INVALID("the %s back end's most_urgent_priority is %d; it must be 0 or less", name,
                          table->most_urgent_priority);
   }
+  *has_host_streams = hetra_host_streams_install(table);
   const char *slot = missing_slot(table);
   return slot ? HETRA_INVALID("the %s back end's table lacks %s", name, slot) : HETRA_OK;
 }

@@ -1,5 +1,6 @@
 #include "refusals.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <link.h>
 #include <pthread.h>
@@ -90,7 +91,12 @@ void free(void *block) {
   real_free(block);
 }
 
+// The library starts the workers of a module's streams, so its calls are refused too.
 int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *),
                    void *argument) {
-  return REFUSED ? EAGAIN : REAL(pthread_create)(thread, attributes, run, argument);
+  Dl_info caller;
+  bool is_ours = CALLED_BY_MODULE || (dladdr(__builtin_return_address(0), &caller) &&
+                                      strstr(caller.dli_fname, "libhetra"));
+  return is_ours && is_refused(__func__) ? EAGAIN
+                                         : REAL(pthread_create)(thread, attributes, run, argument);
 }

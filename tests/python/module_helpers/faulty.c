@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-static const hetra_backend *sound;
+static const hetra_backend *sound, *host;
 static hetra_backend faulty;
 
 static bool is(const char *fault) {
@@ -27,8 +27,23 @@ static hetra_status device_properties(int32_t device, hetra_device_properties *p
   return sound->device_properties(device, properties);
 }
 
+// The number by which the host streams know one of the devices.
+static int32_t number_of(int32_t device) {
+  hetra_device_type type = 0;
+  if (hetra_backend_find("faulty", &type) != HETRA_OK) abort();
+  return type * HETRA_MAX_DEVICES + device;
+}
+
+static hetra_status stream_create(int32_t device, int32_t priority, void **stream) {
+  return host->stream_create(number_of(device), priority, stream);
+}
+
+static hetra_status device_start(int32_t device, void **stream) {
+  return stream_create(device, 0, stream);
+}
+
 static hetra_status device_synchronize(int32_t device) {
-  return is("device_does_not_wait") ? HETRA_OK : sound->device_synchronize(device);
+  return is("device_does_not_wait") ? HETRA_OK : host->device_synchronize(number_of(device));
 }
 
 static hetra_status allocate(int32_t device, int64_t size, void **buffer) {
@@ -53,14 +68,14 @@ static hetra_status copy(void *stream, hetra_copy_kind kind, void *to, int64_t t
   if (!is("copy_out_of_turn")) {
     return sound->copy(stream, kind, to, to_offset, from, from_offset, size);
   }
-  HETRA_TRY(sound->stream_create(0, 0, &stream));
+  HETRA_TRY(stream_create(0, 0, &stream));
   HETRA_TRY(sound->copy(stream, kind, to, to_offset, from, from_offset, size));
-  return sound->stream_synchronize(stream);
+  return host->stream_synchronize(stream);
 }
 
 static hetra_status stream_submit(void *stream, hetra_task task, void *argument, size_t size) {
   if (is("no_finish")) task.finish = NULL;
-  if (!is("inline_streams")) return sound->stream_submit(stream, task, argument, size);
+  if (!is("inline_streams")) return host->stream_submit(stream, task, argument, size);
   hetra_status status = task.run(argument);
   if (task.finish) task.finish(argument, status);
   return status;
@@ -68,12 +83,12 @@ static hetra_status stream_submit(void *stream, hetra_task task, void *argument,
 
 static hetra_status stream_synchronize(void *stream) {
   while (is("hangs")) pause();
-  hetra_status status = sound->stream_synchronize(stream);
-  return is("failure_is_forgotten") && sound->stream_reset(stream) != HETRA_OK ? HETRA_OK : status;
+  hetra_status status = host->stream_synchronize(stream);
+  return is("failure_is_forgotten") && host->stream_reset(stream) != HETRA_OK ? HETRA_OK : status;
 }
 
 static hetra_status event_query(void *event, bool *done) {
-  hetra_status status = sound->event_query(event, done);
+  hetra_status status = host->event_query(event, done);
   *done |= is("events_are_always_done");
   return status;
 }
@@ -83,18 +98,18 @@ typedef struct late_wait {
 } late_wait;
 
 static hetra_status wait_late(void *argument) {
-  return sound->event_synchronize(((late_wait *)argument)->event);
+  return host->event_synchronize(((late_wait *)argument)->event);
 }
 
 static hetra_status stream_wait_event(void *stream, void *event) {
   if (is("missing_wait")) return HETRA_OK;
-  if (!is("wait_binds_late")) return sound->stream_wait_event(stream, event);
+  if (!is("wait_binds_late")) return host->stream_wait_event(stream, event);
   late_wait wait = {event};
-  return sound->stream_submit(stream, (hetra_task){.run = wait_late}, &wait, sizeof wait);
+  return host->stream_submit(stream, (hetra_task){.run = wait_late}, &wait, sizeof wait);
 }
 
 static hetra_status event_elapsed(void *start, void *end, double *milliseconds) {
-  HETRA_TRY(sound->event_elapsed(start, end, milliseconds));
+  HETRA_TRY(host->event_elapsed(start, end, milliseconds));
   if (is("microseconds")) *milliseconds *= 1000;
   return HETRA_OK;
 }
@@ -131,7 +146,17 @@ __attribute__((constructor)) static void wrap(void) {
   hetra_backend_entry entry;
   *(void **)&entry = dlsym(dlopen(getenv("SOUND_MODULE"), RTLD_NOW), "hetra_backend_module");
   sound = entry(&library);
+  host = hetra_host_streams();
   faulty = *sound;
+  faulty.device_start = device_start;
+  faulty.stream_create = stream_create;
+  faulty.stream_destroy = host->stream_destroy;
+  faulty.stream_query = host->stream_query;
+  faulty.stream_reset = host->stream_reset;
+  faulty.event_create = host->event_create;
+  faulty.event_destroy = host->event_destroy;
+  faulty.event_record = host->event_record;
+  faulty.event_synchronize = host->event_synchronize;
   faulty.name = "faulty";
   faulty.device_count = device_count;
   faulty.device_properties = device_properties;
