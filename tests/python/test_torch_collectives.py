@@ -237,9 +237,8 @@ def test_collectives_take_any_strides_and_size_now_or_asynchronously(hosts):
 def compare_with_gloo(rank):
     warnings.simplefilter("ignore", FutureWarning)
     gloo = dist.new_group(backend="gloo")
-    cases = [
-        (call, torch.float32, "SUM") for call in REDUCING + MOVING if call != all_gather_uneven
-    ]
+    beyond_gloo = all_gather_uneven, gather_single, all_to_all  # in some version or in all
+    cases = [(call, torch.float32, "SUM") for call in REDUCING + MOVING if call not in beyond_gloo]
     cases += [(all_reduce, dtype, "SUM") for dtype in DTYPES if dtype != torch.int16]
     cases += [(all_reduce, torch.int32, name) for name in ("MIN", "MAX", "BAND", "BOR", "BXOR")]
     cases += [(all_reduce, torch.float32, name) for name in ("AVG", "PRODUCT")]

@@ -41,7 +41,7 @@ def run_script(tmp_path, backend, replace):
 @pytest.mark.parametrize(("backend", "replace"), [("gloo", "gloo"), ("", " All, "), ("gloo", "")])
 def test_the_variable_replaces_gloo_and_one_line_says_so(backend, replace, tmp_path):
     result = run_script(tmp_path, backend, replace)
-    total, _, is_hetra = result.stdout.split()
+    total, _, is_hetra = result.stdout.split()[-3:]  # gloo may have printed too
     assert (result.returncode, total, is_hetra) == (0, "2.0", str(bool(replace))), result.stderr
     assert result.stderr.count("hetra") == result.stderr.count("replacing gloo") == bool(replace)
 
