@@ -30,7 +30,7 @@ _FLAGS = ["-std=c++20", "-O1", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hid
 
 
 def _check_torch() -> None:
-    if torch.__version__ < OLDEST_TORCH:
+    if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
         oldest = ".".join(map(str, OLDEST_TORCH))
         raise ImportError(
             f"hetra.torch needs PyTorch {oldest} or later, and this is {torch.__version__}; "

@@ -45,14 +45,18 @@ bool py_relock(hetra_status status) {
 
 static _Thread_local bool was_interrupted;
 
-// For a wait that another extension began. A thread that Python does not know runs no handlers.
+// For a wait that the PyTorch extension began. Only Ctrl-C runs the handlers: as with gloo, those
+// of other signals run once the call has returned, and so may use its group to save a checkpoint.
 static bool interrupt_foreign_wait(void) {
   if (!approach()) return false;
   bool is_known = PyGILState_GetThisThreadState();
   PyGILState_STATE state = is_known ? PyGILState_Ensure() : PyGILState_UNLOCKED;
   at_the_door--;
   if (!is_known) return false;
-  was_interrupted = was_interrupted || PyErr_CheckSignals() < 0;
+  if (!was_interrupted && PyOS_InterruptOccurred()) {
+    PyErr_SetInterrupt();  // again, since asking clears it
+    was_interrupted = PyErr_CheckSignals() < 0;
+  }
   PyGILState_Release(state);
   return was_interrupted;
 }

@@ -118,6 +118,11 @@ def test_what_was_built_ahead_needs_no_compiler_and_no_home(machine, monkeypatch
     assert (build_torch.find_or_build(), built.parent) == (built, machine / "package")
 
 
+def test_a_source_build_of_the_oldest_version_is_accepted(machine, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.10.0a0+git1234567"))
+    assert build_torch.find_or_build().exists()
+
+
 def test_what_is_missing_is_named_with_its_remedy(machine, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(ImportError, match=r"'no-such-compiler' was not found; install.*g\+\+"):

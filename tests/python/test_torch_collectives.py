@@ -339,7 +339,9 @@ def split_sizes(rank, group):
     dist.all_to_all_single(outputs[0], x, counts[:, rank], counts[rank], group)
     dist.all_to_all_single(outputs[1], x, counts[:, rank], counts[1] if rank else None, group)
     dist.all_to_all_single(even := x * 0, x, *([[2, 2]] * 2 if rank else []), group=group)
-    return outputs, even
+    idle = torch.tensor([] if rank else [7])
+    dist.all_to_all_single(mine := idle * 0, idle, [1 - rank, 0], [1 - rank, 0], group)
+    return outputs, even, mine
 
 
 def overlaps(rank, group):
@@ -348,7 +350,10 @@ def overlaps(rank, group):
     dist.reduce_scatter_single(buffers[1][1:3], buffers[1], group=group)
     dist.all_gather(list(buffers[2].chunk(2)), buffers[2][2 * rank : 2 * rank + 2], group)
     dist.scatter(buffers[3][:2], list(buffers[3].chunk(2)) if rank == 0 else None, 0, group)
-    return buffers
+    twice, shifted, x = torch.ones(2), torch.ones(4), torch.arange(6.0) + 10 * rank
+    dist.all_reduce_coalesced([twice, twice, shifted[:3], shifted[1:]], group=group)
+    dist.all_gather_coalesced([[x[1:2], x[2:3]], [x[3:4], x[4:5]]], [x[:1], x[1:2]], group)
+    return buffers, twice, shifted, x
 
 
 def several_tensors(rank, group):

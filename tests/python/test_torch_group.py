@@ -1,6 +1,7 @@
 """A process group's order of calls, its failures and its end."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -35,6 +36,8 @@ def overlap(rank):
     called_back = threading.Event()
     works[1].get_future().add_done_callback(lambda _: called_back.set())
     assert not any(work.is_completed() for work in works)
+    with pytest.raises(RuntimeError, match="has not completed"):
+        works[0].result()
     with pytest.raises(hetra.TimeoutError):
         works[0].wait(timedelta(milliseconds=1))
     store.set("made", "")
@@ -93,6 +96,7 @@ def raises_while_the_other_reduces(rank):
         return
     with pytest.raises(ZeroDivisionError):  # noqa: PT012
         try:
+            dist.isend(torch.ones(1 << 20), 0)  # which would hold up a normal destroy
             dist.all_reduce(torch.ones(4 // 0))
         finally:
             dist.destroy_process_group()
@@ -174,6 +178,83 @@ def test_destroying_a_group_finishes_its_calls_but_for_receives_that_no_one_answ
     on_each_rank(hosts, destroys_with_calls_pending)
 
 
+def signal_soon(number):
+    threading.Timer(0.1, os.kill, [os.getpid(), number]).start()
+
+
+def handlers(rank):
+    totals = []
+
+    def save(*_):
+        dist.all_reduce(total := torch.ones(1))
+        totals.append(total.item())
+
+    if rank == 0:
+        signal.signal(signal.SIGTERM, save)
+        signal_soon(signal.SIGTERM)
+        dist.barrier()
+        while not totals:
+            time.sleep(0.01)
+        signal.signal(signal.SIGINT, lambda *_: dist.destroy_process_group())
+        signal_soon(signal.SIGINT)
+    else:
+        time.sleep(1)
+        dist.barrier()
+        save()
+        while not dist.group.WORLD.hetra_group.status():
+            time.sleep(0.01)
+    assert totals == [2]
+    with pytest.raises(hetra.Error, match=r"signal handler|rank 0 has closed"):
+        dist.barrier()
+
+
+def test_a_signal_handler_may_use_or_destroy_the_group():
+    on_each_rank("aa", handlers)
+
+
+def callbacks(rank):
+    """Each rank runs the callbacks at other moments, and the calls must pair up all the same."""
+    pauses = random.Random(rank)
+
+    def chain(tensor, depth):
+        def again(future):
+            time.sleep(pauses.choice([0, 0.002]))
+            return chain(future.value()[0] + 1, depth - 1).wait()
+
+        future = dist.all_reduce(tensor, async_op=True).get_future()
+        time.sleep(pauses.choice([0, 0.002]))
+        return future.then(again if depth else lambda done: done.value()[0])
+
+    chains = [chain(torch.tensor([1000.0 * i]), 2) for i in range(20)]
+    assert [each.wait().item() for each in chains] == [8000 * i + 6 for i in range(20)]
+
+    # A callback that waits for a later call lets it overtake, and may then make none of its own.
+    later = torch.futures.Future()
+
+    def overtaken(_):
+        assert later.wait().wait()[0].item() == 2
+        signals().wait(["summed"])
+        dist.barrier()
+
+    if rank == 1:
+        signals().wait(["asked"])
+    first = dist.barrier(async_op=True).get_future()
+    if rank == 0:
+        last = first.then(overtaken)
+        signals().set("asked", "")
+    later.set_result(dist.all_reduce(torch.ones(1), async_op=True).get_future())
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="later ones overtook it"):
+            last.wait()
+    else:
+        later.wait().wait()
+        signals().set("summed", "")
+
+
+def test_collectives_that_callbacks_make_have_one_order_on_all_ranks():
+    on_each_rank("aa", callbacks)
+
+
 def interrupted(rank):
     x = torch.ones(1, 8)
     groups = [dist.new_group() for _ in range(4)]
@@ -188,10 +269,10 @@ def interrupted(rank):
         ]
         spare = hetra.comm.create_allreduce_fusion_workspace()
         torch.set_num_threads(2)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         for wait in waits if rank == 0 else ():
             with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-                signal.setitimer(signal.ITIMER_REAL, 0.1)
+                signal_soon(signal.SIGINT)
                 wait()
         dist.barrier()
         spare.destroy()
@@ -255,10 +336,14 @@ def test_exiting_with_calls_in_progress_and_no_destroy_is_clean(tmp_path):
 
 
 EXITS_WITH_A_CALL_PENDING = """
-import os, sys, time, torch, torch.distributed as dist, hetra.torch
+import atexit, os, sys, threading, time
+atexit.register(lambda: sys.argv[2] == "normally" and (dist.barrier(), print("cleaned up")))
+import torch, torch.distributed as dist, hetra.torch
 rank = 0 if os.fork() else 1
 dist.init_process_group("hetra", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
+unused = dist.new_group()
 if rank == 0:
+    threading.Thread(target=dist.barrier, args=[unused], daemon=True).start()
     dist.all_reduce(torch.ones(1), async_op=True)
     assert sys.argv[2] == "normally", "it fails"
 else:
@@ -278,3 +363,6 @@ def test_a_normal_exit_finishes_a_pending_call_and_an_exception_tells_the_peer(h
     command = [sys.executable, "-c", EXITS_WITH_A_CALL_PENDING, tmp_path / "store", how]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert seen in result.stdout, result.stderr
+    assert result.returncode == (how != "normally"), result.stderr
+    assert result.stdout.count("cleaned up") == 2 * (how == "normally")
+    assert ("abandons" in result.stderr) == (how != "normally")

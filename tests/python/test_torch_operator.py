@@ -222,6 +222,7 @@ def odd_arguments(rank):
         for words, pattern, keywords in [
             ("rms_gamma is missing", 1, {}),
             ("scale_factor is missing", 2, {"rms_gamma": gamma}),
+            ("meta device", 1, {"rms_gamma": gamma.to("meta")}),
             ("pattern is 12", 12, {}),
             ("gamma", 1, {"rms_gamma": gamma[:5]}),
             ("output is of ComplexFloat", 0, {"output": x * 1j}),

@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
-from torch_ranks import on_each_rank
+from torch_ranks import on_each_rank, on_processes
 
 import hetra.torch
 
@@ -36,6 +37,22 @@ def data_parallel(rank):
 
 def test_ddp_compiles_takes_built_in_hooks_and_joins_uneven_inputs():
     on_each_rank("aa", data_parallel)
+
+
+def compressed(rank):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(6)))
+    model = DistributedDataParallel(layers, bucket_cap_mb=0.01)
+    model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook)
+    for _ in range(8):
+        model.zero_grad()
+        model(torch.randn(4, 64) + rank).square().sum().backward()
+    return [parameter.grad.tolist() for parameter in model.parameters()]
+
+
+def test_powersgd_over_several_buckets_gives_both_ranks_the_same_gradients():
+    first, second = on_processes("aa", compressed)
+    assert first == second
 
 
 def summed(x):
@@ -111,7 +128,8 @@ def beside_another(rank):
     ]
     assert summed(torch.ones(1)).item() == 4
     assert isinstance(world, hetra.torch.ProcessGroup)
-    assert not isinstance(dist.new_group(backend="gloo"), hetra.torch.ProcessGroup)
+    assert not isinstance(other := dist.new_group(backend="gloo"), hetra.torch.ProcessGroup)
+    dist.barrier(other)  # gloo fails to connect if a rank leaves at once
 
 
 def test_it_serves_the_cpu_beside_another_devices_back_end():

@@ -33,11 +33,27 @@ class ProcessGroup(metaclass=_ServedByHetra):
     hetra_group: Group
 
 
-def _leave_all() -> None:
-    """A normal exit finishes the calls in progress. One by an exception abandons them."""
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    native.leave_all(error and f"it is exiting on {error!a}")
+class _Exit:
+    """A normal exit finishes the calls in progress, and one by an exception abandons them.
+
+    A script's own exit handlers may still use its groups, and those that it registered first run
+    last. So the groups close only when atexit drops this object, after it has run them all.
+    """
+
+    def __call__(self) -> None:
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        if error is None:
+            try:
+                native.finish_all()
+            except BaseException as interruption:
+                error = interruption
+        if error is not None:
+            native.abort_all(f"it is exiting on {error!a}")
+
+    def __del__(self) -> None:
+        self()
+        native.close_all()
 
 
 dist.ProcessGroup.hetra_group = property(_hetra_group)
-atexit.register(_leave_all)
+atexit.register(_Exit())

@@ -1,11 +1,9 @@
 // The c10d::Backend. It checks a call's arguments at once, and leaves the rest to its communicator.
 #pragma once
 
-#include <c10/util/ScopeExit.h>
-
 #include "bootstrap.hpp"
 #include "collectives.hpp"
-#include "messages.hpp"
+#include "leaving.hpp"
 
 namespace hetra_torch {
 
@@ -21,9 +19,7 @@ class Backend : public c10d::Backend {
         communicator_(std::make_shared<Communicator>(group, name)),
         options_(c10::make_intrusive<GlooShapedOptions>(name)),
         store_(std::move(store)) {
-    std::lock_guard lock(open_mutex_);
-    std::erase_if(open_, [](const auto &each) { return each.expired(); });
-    open_.push_back(communicator_);
+    OpenGroups::add(communicator_);
   }
 
   hetra_group *group() const { return communicator_->group(); }
@@ -59,8 +55,11 @@ class Backend : public c10d::Backend {
     }
     return run({OpType::ALLREDUCE_COALESCED, "all_reduce", tensors, tensors}, options,
                [tensors, op = options.reduceOp](hetra_group *group) {
-                 for (const at::Tensor &tensor : tensors)
-                   collectives::all_reduce(group, tensor, op);
+                 Tensors terms = collectives::separate(tensors, tensors);
+                 for (size_t i = 0; i < tensors.size(); i++) {
+                   if (!terms[i].is_same(tensors[i])) tensors[i].copy_(terms[i]);
+                   collectives::all_reduce(group, tensors[i], op);
+                 }
                });
   }
 
@@ -107,8 +106,9 @@ class Backend : public c10d::Backend {
     }
     return run({OpType::_REDUCE_SCATTER_BASE, "reduce_scatter", inputs, outputs}, options,
                [outputs, inputs, op = options.reduceOp](hetra_group *group) {
+                 Tensors terms = collectives::separate(inputs, outputs);
                  for (size_t i = 0; i < inputs.size(); i++) {
-                   collectives::reduce_scatter(group, outputs[i], inputs[i], op);
+                   collectives::reduce_scatter(group, outputs[i], terms[i], op);
                  }
                });
   }
@@ -249,17 +249,14 @@ class Backend : public c10d::Backend {
   }
 
   Result send(Tensors &tensors, int destination, int tag) override {
-    if (is_for_gloo(tensors)) return gloo().send(tensors, destination, tag);
     return Message::send(communicator_, only(tensors), check_rank("destination", destination), tag);
   }
 
   Result recv(Tensors &tensors, int source, int tag) override {
-    if (is_for_gloo(tensors)) return gloo().recv(tensors, source, tag);
     return Message::receive(communicator_, only(tensors), check_rank("source", source), tag);
   }
 
   Result recvAnysource(Tensors &tensors, int tag) override {
-    if (is_for_gloo(tensors)) return gloo().recvAnysource(tensors, tag);
     return Message::receive(communicator_, only(tensors), HETRA_ANY_SOURCE, tag);
   }
 
@@ -275,7 +272,9 @@ class Backend : public c10d::Backend {
   }
 
   void setTimeout(std::chrono::milliseconds timeout) override {
-    check(hetra_group_set_timeout(group(), Seconds(timeout).count()));
+    communicator_->set_timeout(timeout);
+    std::lock_guard lock(gloo_mutex_);
+    if (gloo_) gloo_->setTimeout(timeout);
   }
 
   bool supportsSplitting() const override { return true; }
@@ -302,18 +301,6 @@ class Backend : public c10d::Backend {
   void shutdown() override { leave(communicator_, nullptr); }
   void abort() override { leave(communicator_, "its process group was aborted"); }
 
-  // For Python's exit, after which no thread may touch a tensor.
-  static void leave_all(const char *abort_reason) {
-    std::unique_lock lock(open_mutex_);
-    std::vector<std::weak_ptr<Communicator>> open = open_;
-    lock.unlock();
-    for (const auto &each : open) {
-      if (std::shared_ptr<Communicator> communicator = each.lock()) {
-        leave(communicator, abort_reason, true);
-      }
-    }
-  }
-
  private:
   template <class CallOptions, class Body>
   Result run(const Call &call, const CallOptions &options, Body body) {
@@ -324,8 +311,9 @@ class Backend : public c10d::Backend {
   Result gather_each(const Call &call, const Lists &outputs,
                      const c10d::AllgatherOptions &options) {
     return run(call, options, [outputs, inputs = call.inputs.vec()](hetra_group *group) {
-      for (size_t i = 0; i < inputs.size(); i++)
-        collectives::all_gather(group, outputs[i], inputs[i]);
+      Tensors parts = collectives::separate(inputs, flatten(outputs));
+      for (size_t i = 0; i < parts.size(); i++)
+        collectives::all_gather(group, outputs[i], parts[i]);
     });
   }
 
@@ -337,32 +325,12 @@ class Backend : public c10d::Backend {
                });
   }
 
-  // Finishes the rank's own calls first, unless there is a reason to abort them. A process that is
-  // exiting has no use for what it would receive.
-  static void leave(const std::shared_ptr<Communicator> &owner, const char *abort_reason,
-                    bool is_exiting = false) {
-    if (owner->progress.is_inherited()) return;  // as in a data loader's worker
-    auto close = c10::make_scope_exit([&] { hetra_group_close(owner->group()); });
-    if (abort_reason) hetra_group_abort(owner->group(), abort_reason);
-    // A callback may make further calls.
-    do owner->finish_collectives();
-    while (
-        !wait_in_slices(kWaitSlice, [&](Seconds slice) { return owner->callbacks.drain(slice); }));
-    finish_sends(*owner);
-    if (!is_exiting) finish_receives(owner);
-    hetra_group_close(owner->group());
-    await_failed_messages(*owner);
-    for (Worker *worker : {&owner->progress, &owner->watchdog, &owner->callbacks}) {
-      wait_in_slices(owner->timeout(), [&](Seconds slice) { return worker->drain(slice); });
-    }
-  }
-
   std::chrono::milliseconds timeout() const {
     Seconds bounded = std::min<Seconds>(communicator_->timeout(), std::chrono::years(99));
     return std::chrono::round<std::chrono::milliseconds>(bounded);
   }
 
-  // ---- Other devices' tensors, where it replaces gloo
+  // ---- Other devices' collectives, where it replaces gloo, whose messages take only the CPU's
 
   bool is_for_gloo(at::TensorList tensors) const {
     TORCH_CHECK_VALUE(!tensors.empty(), "the list of tensors is empty");
@@ -451,9 +419,6 @@ class Backend : public c10d::Backend {
                       " ranks cannot split as ", at::IntArrayRef(sizes));
     return sizes;
   }
-
-  static inline std::mutex open_mutex_;
-  static inline std::vector<std::weak_ptr<Communicator>> open_;  // in the order of their making
 
   // DDP's logger casts any back end that is registered as gloo to ProcessGroupGloo, unchecked, and
   // reads options_->threads. So the first two members, and the options, lie as that class's do.

@@ -4,12 +4,29 @@
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
+#include <unordered_map>
+
 #include "team.hpp"
 #include "tensors.hpp"
 
 namespace hetra_torch::collectives {
 
 using c10d::ReduceOp;
+
+// A coalesced call reads all of its inputs before it writes any output. This gives the inputs, with
+// a copy of each whose storage an earlier part of the call writes. Each has as many of the outputs.
+inline std::vector<at::Tensor> separate(std::vector<at::Tensor> inputs, at::TensorList outputs) {
+  if (inputs.size() < 2) return inputs;
+  std::unordered_map<const void *, size_t> first_writer;
+  for (size_t i = 0; i < outputs.size(); i++) {
+    first_writer.try_emplace(outputs[i].storage().data(), i / (outputs.size() / inputs.size()));
+  }
+  for (size_t i = 0; i < inputs.size(); i++) {
+    auto found = first_writer.find(inputs[i].storage().data());
+    if (found != first_writer.end() && found->second < i) inputs[i] = inputs[i].clone();
+  }
+  return inputs;
+}
 
 // ---- Reductions
 
@@ -178,6 +195,8 @@ inline void all_to_all(hetra_group *group, at::TensorList outputs, at::TensorLis
                        const std::vector<int64_t> &input_sizes = {}) {
   Row target(outputs, Row::kWrite), source(inputs, Row::kRead);
   source.separate_from(target);
+  source.view_as_bytes();  // a rank that has nothing to exchange often passes torch.tensor([])
+  target.view_as_bytes();
   std::vector<int64_t> sent = counts_of(source, input_sizes);
   std::vector<int64_t> received = counts_of(target, output_sizes);
   check(run_on_cpu(0, [&](hetra_stream *stream) {

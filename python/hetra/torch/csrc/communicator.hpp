@@ -1,14 +1,22 @@
 // A group with the threads that serve it, shared by a back end and its calls in progress.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
+#include <list>
+
 #include "team.hpp"
 #include "tensors.hpp"
 #include "work.hpp"
 
 namespace hetra_torch {
 
-// Runs a group's collectives one at a time, in the order in which they were made. A thread that
-// waits for a collective that has not begun runs it itself, which spares two wake-ups.
+// Runs a group's collectives one at a time, in an order that is the same on every rank.
+//
+// That is the order in which they were made, but for those that a future's callback makes, as DDP's
+// hooks do. A callback runs at a different moment on each rank: in the caller, if the future was
+// set already, and otherwise beside it. So asking for a future reserves a place in the queue, and
+// its callbacks' collectives go there, ahead of the caller's later ones.
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
   using Body = std::function<void(hetra_group *)>;
@@ -19,61 +27,89 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
         rank(hetra_group_rank(group)),
         size(hetra_group_size(group)),
         pending_receives(static_cast<size_t>(size) + 1),
-        group_(group, hetra_group_release) {}
+        group_(group, hetra_group_release),
+        timeout_(hetra_group_timeout(group)) {}
 
   hetra_group *group() const { return group_.get(); }
 
-  Seconds timeout() const {
-    double seconds = hetra_group_timeout(group());
-    return seconds == HETRA_NO_TIMEOUT ? kForever : Seconds(seconds);
+  Seconds timeout() const { return timeout_ == HETRA_NO_TIMEOUT ? kForever : Seconds(timeout_); }
+
+  void set_timeout(Seconds timeout) {
+    check(hetra_group_set_timeout(group(), timeout.count()));
+    timeout_ = timeout.count();
   }
 
-  // Runs `body(group)` in its turn: now, unless it is asynchronous. A `timeout` of more than zero
-  // replaces the group's for this call.
+  // Runs `body(group)` in its turn, and waits for it unless it is asynchronous. A `timeout` of more
+  // than zero replaces the group's for this call.
   template <class Function>
   c10::intrusive_ptr<c10d::Work> run(const Call &call, bool is_async, Seconds timeout,
                                      Function body) {
-    // A callback may wait for the call that it makes, as DDP's hooks do.
-    if (is_async && !callbacks.is_current()) return enqueue(call, timeout, std::move(body));
+    if (is_async || !take_turn_if_idle()) {
+      c10::intrusive_ptr<c10d::Work> work = enqueue(call, timeout, std::move(body));
+      if (!is_async) work->wait(kNoTimeout);
+      return work;
+    }
+    auto end = c10::make_scope_exit([&] { end_turn(); });
     auto work = c10::make_intrusive<Work>(rank, name, call);
-    take_turn();
     std::exception_ptr failure = execute(timeout, body);
-    end_turn();
     work->complete(failure);
     check_interrupt();
-    if (failure && !is_async) std::rethrow_exception(failure);
+    if (failure) std::rethrow_exception(failure);
     return work;
   }
 
-  // Each collective ends by the group's timeout, so this needs none.
-  void finish_collectives() {
-    take_turn();
-    end_turn();
+  // Whether this thread is in a signal handler that interrupted one of the group's collectives.
+  bool is_reentered() const { return runner_ == std::this_thread::get_id(); }
+
+  // Whether all that were queued have finished within `slice`.
+  bool finish_queued(Seconds slice) {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_for(lock, slice, [&] { return unfinished_ == 0; });
   }
+
+  bool is_running() const { return runner_ != std::thread::id(); }
 
   const std::string name;
   const int rank, size;
   std::atomic<uint64_t> collectives_made = 0;
   std::atomic<int64_t> pending_sends = 0;
   std::vector<std::atomic<int64_t>> pending_receives;  // by source, and last from any
-  Worker progress{"hetra-progress"}, callbacks{"hetra-futures"}, watchdog{"hetra-watchdog"};
+  std::atomic<bool> has_message_expired = false;
+  // A callback may wait for a future that another thread has to set.
+  Worker progress{"hetra-progress"}, callbacks{"hetra-futures", 16}, watchdog{"hetra-watchdog"};
 
  private:
+  class Collective;
+  struct Reservation;
+
+  struct Entry {
+    c10::intrusive_ptr<Collective> collective;
+    Reservation *reservation;  // if there is no collective
+  };
+
+  // It lies in its collective, and the queue's mutex guards it.
+  struct Reservation {
+    const Communicator *owner;
+    std::optional<std::list<Entry>::iterator> place;  // until its callbacks end or are overtaken
+    std::optional<clockid_t> cpu_clock;               // of the thread that runs them
+  };
+
   class Collective : public Work {
    public:
     Collective(std::shared_ptr<Communicator> owner, const Call &call, Seconds timeout, Body body)
         : Work(owner->rank, owner->name, call),
           timeout(timeout),
           body(std::move(body)),
-          owner_(std::move(owner)) {
-      callbacks_ = &owner_->callbacks;
-    }
+          owner_(std::move(owner)) {}
 
-    // The call goes on if `limit` passes.
+    // The call goes on if `limit` passes. Without one, this thread runs the calls that have not
+    // begun, which spares two wake-ups.
     bool wait(std::chrono::milliseconds limit) override {
       bool is_limited = limit > kNoTimeout;
       bool is_complete = wait_in_slices(is_limited ? limit : kForever, [&](Seconds slice) {
-        while (!is_limited && !isCompleted() && owner_->run_next(false)) check_interrupt();
+        if (isCompleted()) return true;
+        owner_->check_not_reentered();
+        while (!is_limited && !isCompleted() && owner_->run_next()) check_interrupt();
         return await_completion(slice);
       });
       if (is_complete) return end_wait();
@@ -85,62 +121,140 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     Body body;
 
    private:
+    void on_future_asked() override { owner_->reserve(reservation_); }
+
+    void post_callbacks(std::function<void()> job) override {
+      owner_->callbacks.post([this, job = std::move(job)] {  // the job holds a reference
+        owner_->run_callbacks(reservation_, job);
+      });
+    }
+
     std::shared_ptr<Communicator> owner_;
+    Reservation reservation_ = {};
   };
 
+  // ---- The queue
+
+  // The reservation of the callback that this thread is running, if it is one of this group's.
+  Reservation *own_reservation() const {
+    return current_ && current_->owner == this ? current_ : nullptr;
+  }
+
+  void check_not_reentered() const {
+    if (!is_reentered()) return;
+    throw Error(HETRA_ERROR_INVALID_STATE, "a signal handler on rank ", rank,
+                " cannot use the group whose collective it has interrupted");
+  }
+
   c10::intrusive_ptr<c10d::Work> enqueue(const Call &call, Seconds timeout, Body body) {
+    check_not_reentered();
     auto work = c10::make_intrusive<Collective>(shared_from_this(), call, timeout, std::move(body));
+    Reservation *reservation = own_reservation();
+    std::unique_lock lock(mutex_);
+    if (reservation && !reservation->place) {
+      lock.unlock();
+      Error error(
+          HETRA_ERROR_INVALID_STATE, "a future's callback on rank ", rank,
+          " made a collective after it had blocked for so long that later ones overtook it");
+      hetra_group_abort(group(), error.what());
+      throw error;
+    }
     // Posted first, so that a failure to post leaves nothing queued; the lock holds the job back.
-    std::lock_guard lock(mutex_);
-    progress.post([self = shared_from_this()] {
-      may_lead_team = false;
-      self->run_next(true);
-    });
-    queue_.push_back(work);
+    progress.post([self = shared_from_this()] { self->make_progress(); });
+    queue_.insert(reservation ? *reservation->place : queue_.end(), {work, nullptr});
+    waiting_++;
+    unfinished_++;
+    changed_.notify_all();
     return work;
   }
 
-  // Runs the oldest collective that has not begun. False if there is none, or if another is running
-  // and the caller is not `patient`.
-  bool run_next(bool patient) {
+  void reserve(Reservation &reservation) {
+    Reservation *outer = own_reservation();
+    std::lock_guard lock(mutex_);
+    reservation.owner = this;
+    reservation.place =
+        queue_.insert(outer && outer->place ? *outer->place : queue_.end(), {{}, &reservation});
+  }
+
+  // The caller holds the mutex.
+  void release(Reservation &reservation) {
+    if (reservation.place) queue_.erase(*reservation.place);
+    reservation.place.reset();
+    changed_.notify_all();
+  }
+
+  void run_callbacks(Reservation &reservation, const std::function<void()> &job) {
     std::unique_lock lock(mutex_);
-    if (patient) turn_ended_.wait(lock, [&] { return !is_running_ || queue_.empty(); });
-    if (is_running_ || queue_.empty()) return false;
-    c10::intrusive_ptr<Collective> next = std::move(queue_.front());
+    pthread_getcpuclockid(pthread_self(), &reservation.cpu_clock.emplace());
+    lock.unlock();
+    may_lead_team = false;
+    current_ = &reservation;
+    job();
+    current_ = nullptr;
+    lock.lock();
+    release(reservation);
+  }
+
+  // ---- Running
+
+  // The caller holds the mutex.
+  bool can_start() const { return !is_running() && !queue_.empty() && queue_.front().collective; }
+
+  // The progress thread's job, of which each queued collective has one. A callback that has used no
+  // CPU for a second may be waiting for a call behind its reservation, and is overtaken.
+  void make_progress() {
+    constexpr int kSlicesUntilOvertaken = 20;
+    may_lead_team = false;
+    std::pair<const Reservation *, int64_t> last_seen;
+    for (int idle_slices = 0; !run_next();) {
+      std::unique_lock lock(mutex_);
+      if (changed_.wait_for(lock, kWaitSlice, [&] { return waiting_ == 0 || can_start(); })) {
+        if (waiting_ == 0) return;
+        continue;
+      }
+      Reservation *first = is_running() ? nullptr : queue_.front().reservation;
+      timespec used = {};
+      if (first && first->cpu_clock) clock_gettime(*first->cpu_clock, &used);
+      std::pair<const Reservation *, int64_t> seen(first,
+                                                   used.tv_sec * 1'000'000'000 + used.tv_nsec);
+      idle_slices = seen.second != 0 && seen == last_seen ? idle_slices + 1 : 0;
+      last_seen = seen;
+      if (first && idle_slices == kSlicesUntilOvertaken) release(*first);
+    }
+  }
+
+  // Runs the first collective in the queue, if its turn has come.
+  bool run_next() {
+    std::unique_lock lock(mutex_);
+    if (!can_start()) return false;
+    c10::intrusive_ptr<Collective> next = std::move(queue_.front().collective);
     queue_.pop_front();
-    is_running_ = true;
+    waiting_--;
+    runner_ = std::this_thread::get_id();
     lock.unlock();
     std::exception_ptr failure = execute(next->timeout, std::exchange(next->body, nullptr));
+    auto end = c10::make_scope_exit([&] { end_turn(1); });
     next->complete(failure);
-    end_turn();
     return true;
   }
 
-  bool try_turn(Seconds slice) {
-    std::unique_lock lock(mutex_);
-    if (is_running_ && slice > Seconds::zero()) turn_ended_.wait_for(lock, slice);
-    if (is_running_ || !queue_.empty()) return false;
-    return is_running_ = true;
-  }
-
-  void take_turn() {
-    if (try_turn(Seconds::zero())) return;
-    wait_in_slices(kForever, [&](Seconds slice) {
-      while (run_next(false)) check_interrupt();
-      return try_turn(slice);
-    });
-  }
-
-  void end_turn() {
+  bool take_turn_if_idle() {
     std::lock_guard lock(mutex_);
-    is_running_ = false;
-    turn_ended_.notify_all();
+    if (is_running() || !queue_.empty() || own_reservation()) return false;
+    runner_ = std::this_thread::get_id();
+    return true;
+  }
+
+  void end_turn(size_t finished = 0) {
+    std::lock_guard lock(mutex_);
+    runner_ = std::thread::id();
+    unfinished_ -= finished;
+    changed_.notify_all();
   }
 
   template <class Function>
   std::exception_ptr execute(Seconds timeout, const Function &body) {
     std::exception_ptr failure;
-    double usual = hetra_group_timeout(group());
     bool has_own_timeout = timeout > Seconds::zero();
     try {
       if (has_own_timeout) check(hetra_group_set_timeout(group(), timeout.count()));
@@ -151,15 +265,18 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
       hetra_group_abort(group(), error.what());
       failure = std::current_exception();
     }
-    if (has_own_timeout) std::ignore = hetra_group_set_timeout(group(), usual);
+    if (has_own_timeout) std::ignore = hetra_group_set_timeout(group(), timeout_);
     return failure;
   }
 
+  static inline thread_local Reservation *current_;
   std::unique_ptr<hetra_group, decltype(&hetra_group_release)> group_;
+  std::atomic<double> timeout_;  // the user's, where the group's may be one call's
   std::mutex mutex_;
-  std::condition_variable turn_ended_;
-  std::deque<c10::intrusive_ptr<Collective>> queue_;
-  bool is_running_ = false;
+  std::condition_variable changed_;
+  std::list<Entry> queue_;
+  size_t waiting_ = 0, unfinished_ = 0;  // the collectives in the queue; with one that has left it
+  std::atomic<std::thread::id> runner_;  // changed under the mutex
 };
 
 }  // namespace hetra_torch

@@ -6,8 +6,8 @@
 #include <hetra/workspace.h>
 
 typedef struct py_core_api {
-  // The interrupt hook for hetra_group_options: runs Python's signal handlers, and says whether one
-  // raised. Its exception stays set. Neither of these two needs the GIL.
+  // The interrupt hook for hetra_group_options: after Ctrl-C it runs Python's handlers, and says if
+  // one raised. Its exception stays set. Neither of these two needs the GIL.
   bool (*interrupt)(void *unused);
   // Whether the hook has said so on this thread since this was last asked.
   bool (*was_interrupted)(void);

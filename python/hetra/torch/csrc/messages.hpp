@@ -1,4 +1,4 @@
-// Sends and receives, and the two things that are made of them: a monitored barrier and leaving.
+// Sends and receives, and the monitored barrier that is made of them.
 #pragma once
 
 #include <limits>
@@ -31,9 +31,7 @@ class Message : public Work {
         tensor_(call.inputs[0]),
         row_(tensor_, is_send() ? Row::kRead : Row::kReadWrite),
         peer_(peer),
-        tag_(tag) {
-    callbacks_ = &owner_->callbacks;
-  }
+        tag_(tag) {}
 
   ~Message() override { hetra_future_release(transfer_); }
 
@@ -47,8 +45,10 @@ class Message : public Work {
 
   bool wait(std::chrono::milliseconds limit) override {
     Seconds timeout = limit > kNoTimeout ? limit : owner_->timeout();
-    if (!await(timeout)) throw expire(timeout);
-    return end_wait();
+    if (await(timeout)) return end_wait();
+    Error error = timed_out(timeout);
+    expire(*owner_, error);
+    throw error;
   }
 
   int sourceRank() const override {
@@ -90,7 +90,8 @@ class Message : public Work {
     std::atomic<int64_t> &pending = self->pending();
     std::exception_ptr failure;
     try {
-      check(outcome == HETRA_ERROR_ABORTED && self->has_expired_ ? HETRA_ERROR_TIMEOUT : outcome);
+      check(outcome == HETRA_ERROR_ABORTED && owner->has_message_expired ? HETRA_ERROR_TIMEOUT
+                                                                         : outcome);
       PlainDispatch plain;
       if (!self->is_send()) self->row_.write_back();
     } catch (...) {
@@ -101,20 +102,35 @@ class Message : public Work {
     pending--;
   }
 
+  // The job holds only the transfer, since it may queue behind one that waits for long.
   void on_future_asked() override {
-    owner_->watchdog.post([this, self = share(), asked = Clock::now(), limit = owner_->timeout()] {
-      if (!await(std::max<Seconds>(limit - (Clock::now() - asked), kWaitSlice))) expire(limit);
-    });
+    std::shared_ptr<hetra_future> transfer(hetra_future_retain(transfer_), hetra_future_release);
+    Seconds limit = owner_->timeout();
+    owner_->watchdog.post(
+        [transfer, owner = owner_, limit, asked = Clock::now(), error = timed_out(limit)] {
+          Seconds left = std::max<Seconds>(limit - (Clock::now() - asked), kWaitSlice);
+          auto has_ended = [&](Seconds slice) {
+            return hetra_future_synchronize(transfer.get(), slice.count(), nullptr) !=
+                   HETRA_ERROR_TIMEOUT;
+          };
+          if (!wait_in_slices(left, has_ended)) expire(*owner, error);
+        });
+  }
+
+  void post_callbacks(std::function<void()> job) override {
+    owner_->callbacks.post(std::move(job));
+  }
+
+  Error timed_out(Seconds timeout) const {
+    std::string peer = peer_ == HETRA_ANY_SOURCE ? "any rank" : c10::str("rank ", peer_);
+    return Error(HETRA_ERROR_TIMEOUT, "rank ", rank_, " reached the timeout of ", timeout.count(),
+                 is_send() ? " s sending to " : " s receiving from ", peer, " with tag ", tag_);
   }
 
   // Fails the group, so that the peer is told and the tensor is let go of.
-  Error expire(Seconds timeout) {
-    std::string peer = peer_ == HETRA_ANY_SOURCE ? "any rank" : c10::str("rank ", peer_);
-    Error error(HETRA_ERROR_TIMEOUT, "rank ", rank_, " reached the timeout of ", timeout.count(),
-                is_send() ? " s sending to " : " s receiving from ", peer, " with tag ", tag_);
-    has_expired_ = true;
-    hetra_group_abort(owner_->group(), error.what());
-    return error;
+  static void expire(Communicator &owner, const Error &error) {
+    owner.has_message_expired = true;
+    hetra_group_abort(owner.group(), error.what());
   }
 
   bool is_send() const { return opType_ == c10d::OpType::SEND; }
@@ -130,10 +146,7 @@ class Message : public Work {
   int peer_, tag_;
   hetra_receipt receipt_ = {};
   hetra_future *transfer_ = nullptr;
-  std::atomic<bool> has_expired_ = false;
 };
-
-using Messages = std::vector<c10::intrusive_ptr<Message>>;
 
 inline constexpr int kBarrierTag = std::numeric_limits<int>::max(), kLeavingTag = kBarrierTag - 1;
 
@@ -184,51 +197,6 @@ inline void monitored_barrier(const std::shared_ptr<Communicator> &owner, Second
   for (int peer = 1; peer < owner->size; peer++) {
     Message::send(owner, nothing(), peer, kBarrierTag)->wait(kNoTimeout);
   }
-}
-
-// Whether `is_done()` comes true within `timeout`. Only for a rank that is leaving.
-template <class Condition>
-bool poll(Seconds timeout, Condition is_done) {
-  return wait_in_slices(timeout, [&](Seconds /*slice*/) {
-    return is_done() || (std::this_thread::sleep_for(std::chrono::milliseconds(1)), false);
-  });
-}
-
-inline void finish_sends(const Communicator &owner) {
-  poll(owner.timeout(), [&] { return owner.pending_sends == 0; });
-}
-
-// Waits for the receives that can still be answered. A peer that has left answers no more. Nor does
-// one that has finished its sends and is waiting here too, and each says so to the others.
-inline void finish_receives(const std::shared_ptr<Communicator> &owner) {
-  std::vector<int64_t> pending(owner->pending_receives.begin(), owner->pending_receives.end());
-  if (c10::sum_integers(pending) == 0) return;
-
-  std::vector<std::pair<int, c10::intrusive_ptr<Message>>> notices;
-  for (int peer = 0; peer < owner->size; peer++) {
-    try {
-      if (peer == owner->rank) continue;
-      notices.emplace_back(peer, Message::receive(owner, nothing(), peer, kLeavingTag));
-      Message::send(owner, nothing(), peer, kLeavingTag);
-    } catch (const Error &) {  // it has gone already
-    }
-  }
-  poll(owner->timeout(), [&] {
-    return std::ranges::all_of(notices, [&](const auto &notice) {
-      // The notice's own receive is one of those pending.
-      bool is_awaited =
-          owner->pending_receives[notice.first] > 1 || owner->pending_receives.back() > 0;
-      return !is_awaited || notice.second->isCompleted();
-    });
-  });
-}
-
-// After the group has closed, which fails them all.
-inline void await_failed_messages(const Communicator &owner) {
-  poll(Seconds(1), [&] {
-    return owner.pending_sends == 0 &&
-           std::ranges::all_of(owner.pending_receives, [](auto &count) { return count == 0; });
-  });
 }
 
 }  // namespace hetra_torch

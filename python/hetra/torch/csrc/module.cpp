@@ -101,7 +101,9 @@ void define(py::module_ &module) {
                return c10::intrusive_ptr<c10d::ProcessGroup>(
                    c10::make_intrusive<ProcessGroup>(store, backend));
              });
-  module.def("leave_all", Backend::leave_all, py::call_guard<py::gil_scoped_release>());
+  module.def("finish_all", OpenGroups::finish, py::call_guard<py::gil_scoped_release>());
+  module.def("abort_all", OpenGroups::abort, py::call_guard<py::gil_scoped_release>());
+  module.def("close_all", OpenGroups::close, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace

@@ -261,7 +261,13 @@ inline void refuse_gradients(const c10::OperatorHandle &op, c10::DispatchKeySet 
 
 // For meta and fake tensors: an operator only writes into its arguments.
 inline void do_nothing(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
-  torch::jit::drop(*stack, op.schema().arguments().size());
+  const std::vector<c10::Argument> &parameters = op.schema().arguments();
+  at::ArrayRef<c10::IValue> given = torch::jit::last(*stack, parameters.size());
+  for (size_t i = 1; i < given.size(); i++) {  // past `order`
+    TORCH_CHECK_VALUE(!given[i].isTensor() || given[i].toTensor().is_meta(), parameters[i].name(),
+                      " has data, but another of the call's tensors is on the meta device");
+  }
+  torch::jit::drop(*stack, parameters.size());
 }
 
 inline std::vector<c10::OperatorHandle> define() {

@@ -87,6 +87,8 @@ class Row {
   char *data() const { return static_cast<char *>(view_.data); }
   int64_t bytes() const { return bytes_; }
 
+  void view_as_bytes() { view_ = hetra_view_1d(view_.data, HETRA_U8, bytes_); }
+
   // The row's elements in each of its tensors.
   std::vector<int64_t> counts() const {
     std::vector<int64_t> counts;

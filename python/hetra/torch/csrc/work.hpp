@@ -24,8 +24,11 @@ class Work : public c10d::Work {
   Work(int rank, const std::string &backend, const Call &call)
       : Work(rank, call, at::hasCallbacks() ? backend + ":" + call.name : std::string()) {}
 
+  // It may not wait, since PyTorch calls it with the GIL.
   Tensors result() override {
-    wait(kNoTimeout);
+    std::lock_guard lock(mutex_);
+    TORCH_CHECK(completed_, "the call has not completed; wait for it before asking for its result");
+    if (failure_) std::rethrow_exception(failure_);
     return outputs_;
   }
 
@@ -34,9 +37,9 @@ class Work : public c10d::Work {
     if (future_) return future_;
     future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
     bool is_late = has_outcome_;
-    is_future_direct_ = !callbacks_ || callbacks_->is_current();
+    if (!is_late) on_future_asked();
     lock.unlock();
-    is_late ? set_future() : on_future_asked();
+    if (is_late) set_future();
     return future_;
   }
 
@@ -63,18 +66,17 @@ class Work : public c10d::Work {
     lock.unlock();
     if (has_result_future) set_result_future();
     finish(failure);
-    if (has_future && is_future_direct_) {
-      set_future();
-    } else if (has_future) {
-      callbacks_->post([self = share()] { self->set_future(); });
-    }
+    if (has_future) post_callbacks([self = share()] { self->set_future(); });
   }
 
  protected:
   c10::intrusive_ptr<Work> share() { return c10::intrusive_ptr<Work>::reclaim_copy(this); }
 
-  // Someone has asked for the future of a work that is not complete.
+  // Someone has asked for the future of a work that is not complete. Its mutex is held.
   virtual void on_future_asked() {}
+
+  // Hands another thread the job that sets the future, and so runs its callbacks.
+  virtual void post_callbacks(std::function<void()> job) { job(); }
 
   // Whether the work is complete within `slice`.
   bool await_completion(Seconds slice) {
@@ -87,13 +89,9 @@ class Work : public c10d::Work {
     std::unique_lock lock(mutex_);
     Future future = future_;
     lock.unlock();
-    if (future && !callbacks_->is_current()) future->wait();
+    if (future) future->wait();  // not for its callbacks
     return c10d::Work::wait(kNoTimeout);
   }
-
-  // Sets the future, and so runs its callbacks, which may then wait for other calls without holding
-  // them up. A future that a callback itself asked for cannot queue behind it, and is set directly.
-  Worker *callbacks_ = nullptr;
 
  private:
   Work(int rank, const Call &call, const std::string &title)
@@ -111,7 +109,7 @@ class Work : public c10d::Work {
   Tensors outputs_;
   Future future_, result_future_;
   std::exception_ptr failure_;
-  bool has_outcome_ = false, is_future_direct_ = false;
+  bool has_outcome_ = false;
 };
 
 }  // namespace hetra_torch

@@ -1,5 +1,5 @@
-// A thread that runs jobs in order. It starts with the first, and ends after its owner and the
-// last.
+// Threads that take jobs in order. They start as they are needed, and end after their owner and its
+// last job.
 #pragma once
 
 #include <unistd.h>
@@ -16,7 +16,8 @@ namespace hetra_torch {
 
 class Worker {
  public:
-  explicit Worker(const char *name) : name_(name) {}
+  explicit Worker(const char *name, size_t most_threads = 1)
+      : name_(name), most_threads_(most_threads) {}
   Worker(const Worker &) = delete;
   Worker &operator=(const Worker &) = delete;
 
@@ -27,7 +28,7 @@ class Worker {
     state_->changed.notify_all();
   }
 
-  // Whether this is the child of a fork, which the thread did not follow.
+  // Whether this is the child of a fork, which the threads did not follow.
   bool is_inherited() const { return process_ != getpid(); }
   bool is_current() const { return current_ == state_.get(); }
 
@@ -37,8 +38,10 @@ class Worker {
       throw Error(HETRA_ERROR_INVALID_STATE, "the process group was inherited through fork");
     }
     std::unique_lock lock(state_->mutex);
-    if (!has_started_) std::thread(serve, state_, name_).detach();
-    has_started_ = true;
+    if (threads_ <= state_->unfinished && threads_ < most_threads_) {
+      std::thread(serve, state_, name_).detach();
+      threads_++;
+    }
     state_->jobs.push_back(std::move(job));
     state_->unfinished++;
     lock.unlock();
@@ -82,7 +85,7 @@ class Worker {
   const char *name_;
   std::shared_ptr<State> state_ = std::make_shared<State>();
   pid_t process_ = getpid();
-  bool has_started_ = false;
+  size_t most_threads_, threads_ = 0;
 };
 
 }  // namespace hetra_torch
