@@ -132,13 +132,20 @@ class Step {
     const char *name = kFieldNames[field];
     hetra_dtype dtype = to_dtype(tensor.scalar_type());
     TORCH_CHECK_VALUE(dtype, name, " is of ", tensor.scalar_type(), ", which Hetra does not have");
-    TORCH_CHECK_VALUE(tensor.dim() <= HETRA_MAX_RANK, name, " has more than ", HETRA_MAX_RANK,
+    at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+    TORCH_CHECK_VALUE(sizes.size() <= HETRA_MAX_RANK, name, " has more than ", HETRA_MAX_RANK,
                       " dimensions");
     hetra_view &view = views_[field];
-    view = {const_cast<void *>(data),           0,  nullptr, hetra_cpu(0), dtype,
-            static_cast<int32_t>(tensor.dim()), {}, {}};
-    std::ranges::copy(tensor.sizes(), view.shape);
-    std::ranges::copy(tensor.strides(), view.strides);
+    view.data = const_cast<void *>(data);
+    view.offset = 0;
+    view.storage = nullptr;
+    view.device = hetra_cpu(0);
+    view.dtype = dtype;
+    view.rank = static_cast<int32_t>(sizes.size());
+    for (size_t i = 0; i < HETRA_MAX_RANK; i++) {
+      view.shape[i] = i < sizes.size() ? sizes[i] : 0;
+      view.strides[i] = i < sizes.size() ? strides[i] : 0;
+    }
     if (!tensor.is_cpu()) check(hetra_device_parse(tensor.device().str().c_str(), &view.device));
     return &view;
   }
