@@ -132,13 +132,20 @@ class Step {
     const char *name = kFieldNames[field];
     hetra_dtype dtype = to_dtype(tensor.scalar_type());
     TORCH_CHECK_VALUE(dtype, name, " is of ", tensor.scalar_type(), ", which Hetra does not have");
-    TORCH_CHECK_VALUE(tensor.dim() <= HETRA_MAX_RANK, name, " has more than ", HETRA_MAX_RANK,
+    at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+    TORCH_CHECK_VALUE(sizes.size() <= HETRA_MAX_RANK, name, " has more than ", HETRA_MAX_RANK,
                       " dimensions");
     hetra_view &view = views_[field];
-    view = {const_cast<void *>(data),           0,  nullptr, hetra_cpu(0), dtype,
-            static_cast<int32_t>(tensor.dim()), {}, {}};
-    std::ranges::copy(tensor.sizes(), view.shape);
-    std::ranges::copy(tensor.strides(), view.strides);
+    view.data = const_cast<void *>(data);
+    view.offset = 0;
+    view.storage = nullptr;
+    view.device = hetra_cpu(0);
+    view.dtype = dtype;
+    view.rank = static_cast<int32_t>(sizes.size());
+    for (size_t i = 0; i < HETRA_MAX_RANK; i++) {
+      view.shape[i] = i < sizes.size() ? sizes[i] : 0;
+      view.strides[i] = i < sizes.size() ? strides[i] : 0;
+    }
     if (!tensor.is_cpu()) check(hetra_device_parse(tensor.device().str().c_str(), &view.device));
     return &view;
   }
@@ -261,7 +268,13 @@ inline void refuse_gradients(const c10::OperatorHandle &op, c10::DispatchKeySet 
 
 // For meta and fake tensors: an operator only writes into its arguments.
 inline void do_nothing(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
-  torch::jit::drop(*stack, op.schema().arguments().size());
+  const std::vector<c10::Argument> &parameters = op.schema().arguments();
+  at::ArrayRef<c10::IValue> given = torch::jit::last(*stack, parameters.size());
+  for (size_t i = 1; i < given.size(); i++) {  // past `order`
+    TORCH_CHECK_VALUE(!given[i].isTensor() || given[i].toTensor().is_meta(), parameters[i].name(),
+                      " has data, but another of the call's tensors is on the meta device");
+  }
+  torch::jit::drop(*stack, parameters.size());
 }
 
 inline std::vector<c10::OperatorHandle> define() {
