@@ -131,7 +131,7 @@ def leads_somewhere(folder, link):
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    prose = {page: BLOCK.sub("", text) for page, text in PAGES.items()}
+    prose = {page: BLOCK.sub("", FILES[page]) for page in [*PAGES, "CHANGELOG.md"]}
     broken = [
         (page, link)
         for page, link in mentions(r"\]\((?!https?:)([^)]+)\)", prose)
