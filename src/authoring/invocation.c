@@ -15,9 +15,7 @@ static hetra_status check_list(const char *name, const void *list, int32_t count
 
 hetra_status hetra_invocation_read(const hetra_invocation *theirs, hetra_tensor **outputs,
                                    hetra_invocation *ours) {
-  HETRA_TRY(hetra_sized_read("hetra_invocation", theirs,
-                             HETRA_SIZE_THROUGH(hetra_invocation, options_size), ours,
-                             sizeof *ours));
+  HETRA_TRY(HETRA_SIZED_READ(hetra_invocation, options_size, theirs, ours));
   if (!ours->function) return HETRA_INVALID("the invocation's function is NULL");
   if (!ours->options != !ours->options_size) {
     return HETRA_INVALID("options is %sNULL but options_size is %zu", ours->options ? "not " : "",

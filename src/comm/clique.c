@@ -131,9 +131,8 @@ hetra_status hetra_clique_create(int32_t size, const hetra_device *devices,
   founding plan = {0};
   HETRA_TRY(hetra_group_options_read(group_options, &plan.group_options));
   if (workspace_options) {
-    HETRA_TRY(hetra_sized_read("hetra_workspace_options", workspace_options,
-                               HETRA_SIZE_THROUGH(hetra_workspace_options, device),
-                               &plan.workspace_options, sizeof plan.workspace_options));
+    HETRA_TRY(HETRA_SIZED_READ(hetra_workspace_options, backend, workspace_options,
+                               &plan.workspace_options));
   }
   plan.workspace_options.struct_size = sizeof plan.workspace_options;
   plan.clique = hetra_heap_allocate(sizeof(hetra_clique) + (size_t)size * sizeof(clique_rank),

@@ -61,8 +61,7 @@ hetra_status hetra_fused_check(const hetra_workspace *workspace, const hetra_pat
                                const hetra_fusion *fusion, hetra_fused *call) {
   hetra_fusion ours;
   hetra_stages stages;
-  HETRA_TRY(hetra_sized_read("hetra_fusion", fusion, HETRA_SIZE_THROUGH(hetra_fusion, quant), &ours,
-                             sizeof ours));
+  HETRA_TRY(HETRA_SIZED_READ(hetra_fusion, quant, fusion, &ours));
   if ((uint32_t)ours.algorithm > HETRA_ALGORITHM_TWO_SHOT) {
     return HETRA_INVALID("algorithm is %d, which is not one", ours.algorithm);
   }

@@ -31,8 +31,7 @@ static bool is_on_device(const checked *m) {
 static hetra_status read_message(const hetra_message *given, hetra_collective kind, checked *m) {
   m->kind = kind;
   m->pinned = (hetra_allocation){0};
-  return hetra_sized_read("hetra_message", given, HETRA_SIZE_THROUGH(hetra_message, receipt),
-                          &m->message, sizeof m->message);
+  return HETRA_SIZED_READ(hetra_message, receipt, given, &m->message);
 }
 
 static hetra_status check_message(const hetra_group *group, checked *m) {

@@ -33,8 +33,7 @@ static hetra_status check_known(hetra_pattern pattern) {
 
 hetra_status hetra_pattern_get_info(hetra_pattern pattern, hetra_pattern_info *info) {
   HETRA_TRY(check_known(pattern));
-  return hetra_sized_write("hetra_pattern_info", &presets[pattern], sizeof presets[pattern],
-                           HETRA_SIZE_THROUGH(hetra_pattern_info, addend), info);
+  return HETRA_SIZED_WRITE(hetra_pattern_info, addend, &presets[pattern], info);
 }
 
 static HETRA_COLD hetra_status lacks(hetra_pattern pattern, const char *name) {
@@ -51,8 +50,7 @@ static HETRA_COLD hetra_status lacks(hetra_pattern pattern, const char *name) {
 static hetra_status apply_to_norm(hetra_pattern pattern, hetra_fusion *fusion, hetra_norm *norm) {
   APPLY(fusion, norm);
   if (!fusion->norm) return HETRA_OK;
-  HETRA_TRY(hetra_sized_read("hetra_norm", fusion->norm,
-                             HETRA_SIZE_THROUGH(hetra_norm, weight_bias), norm, sizeof *norm));
+  HETRA_TRY(HETRA_SIZED_READ(hetra_norm, weight_bias, fusion->norm, norm));
   norm->struct_size = sizeof *norm;
   fusion->norm = norm;
   APPLY(norm, residual_out);
@@ -63,8 +61,7 @@ static hetra_status apply_to_norm(hetra_pattern pattern, hetra_fusion *fusion, h
 static hetra_status apply_to_moe(hetra_pattern pattern, hetra_fusion *fusion, hetra_moe *moe) {
   APPLY(fusion, moe);
   if (!fusion->moe) return HETRA_OK;
-  HETRA_TRY(hetra_sized_read("hetra_moe", fusion->moe, HETRA_SIZE_THROUGH(hetra_moe, addend), moe,
-                             sizeof *moe));
+  HETRA_TRY(HETRA_SIZED_READ(hetra_moe, addend, fusion->moe, moe));
   moe->struct_size = sizeof *moe;
   fusion->moe = moe;
   APPLY(moe, index_map);
@@ -77,8 +74,7 @@ static hetra_status apply_to_quant(hetra_pattern pattern, hetra_fusion *fusion,
                                    hetra_quant *quant) {
   APPLY(fusion, quant);
   if (!fusion->quant) return HETRA_OK;
-  HETRA_TRY(hetra_sized_read("hetra_quant", fusion->quant,
-                             HETRA_SIZE_THROUGH(hetra_quant, group_size), quant, sizeof *quant));
+  HETRA_TRY(HETRA_SIZED_READ(hetra_quant, group_size, fusion->quant, quant));
   quant->struct_size = sizeof *quant;
   quant->format = presets[pattern].format;
   bool wanted = presets[pattern].quant == MUST || quant->quant_out || quant->scale_out;

@@ -71,9 +71,7 @@ static hetra_status prepare(hetra_group *group, const hetra_workspace_options *o
                             hetra_description *shape, hetra_workspace **workspace) {
   hetra_workspace_options ours = {0};
   if (options) {
-    HETRA_TRY(hetra_sized_read("hetra_workspace_options", options,
-                               HETRA_SIZE_THROUGH(hetra_workspace_options, device), &ours,
-                               sizeof ours));
+    HETRA_TRY(HETRA_SIZED_READ(hetra_workspace_options, backend, options, &ours));
   }
   int64_t capacity = 0;
   if (ours.max_tokens || ours.hidden_size || ours.dtype) {
@@ -192,8 +190,7 @@ hetra_status hetra_workspace_get_info(const hetra_workspace *workspace,
                                .staging_bytes = sizeof(hetra_segment),
                                .buffer_bytes = HETRA_SHARED_HEAP_BYTES};
   describe_device((hetra_workspace *)workspace, &ours);
-  return hetra_sized_write("hetra_workspace_info", &ours, sizeof ours,
-                           HETRA_SIZE_THROUGH(hetra_workspace_info, staging_bytes), info);
+  return HETRA_SIZED_WRITE(hetra_workspace_info, fallback, &ours, info);
 }
 
 static bool is_open(hetra_workspace *workspace) {

@@ -156,8 +156,7 @@ hetra_status hetra_graph_add_node(hetra_graph_builder *builder, const hetra_node
   hetra_dag *dag = &builder->dag;
   hetra_dag_node added = {0};
   hetra_node *spec = &added.spec;
-  HETRA_TRY(hetra_sized_read("hetra_node", node, HETRA_SIZE_THROUGH(hetra_node, context), spec,
-                             sizeof *spec));
+  HETRA_TRY(HETRA_SIZED_READ(hetra_node, context, node, spec));
   HETRA_TRY(copy_name(spec->name, added.name));
   const hetra_kind *kind = hetra_kind_of(spec->kind);
   if (!kind)

@@ -14,9 +14,7 @@
 
 static hetra_status read_options(const hetra_graph_options *given, hetra_graph_options *options) {
   if (given) {
-    HETRA_TRY(hetra_sized_read("hetra_graph_options", given,
-                               HETRA_SIZE_THROUGH(hetra_graph_options, no_overlap), options,
-                               sizeof *options));
+    HETRA_TRY(HETRA_SIZED_READ(hetra_graph_options, no_overlap, given, options));
   }
   if (options->max_in_flight == 0) options->max_in_flight = DEFAULT_IN_FLIGHT;
   if (options->max_in_flight > 0 && options->max_in_flight <= MOST_IN_FLIGHT) return HETRA_OK;
@@ -217,8 +215,7 @@ hetra_status hetra_graph_get_info(const hetra_graph *graph, hetra_graph_info *in
   hetra_graph_info ours = {.streams = !!graph->lanes[0] + !!graph->lanes[1],
                            .events = graph->dag.event_count,
                            .intermediate_bytes = graph->dag.arena_bytes};
-  return hetra_sized_write("hetra_graph_info", &ours, sizeof ours,
-                           HETRA_SIZE_THROUGH(hetra_graph_info, intermediate_bytes), info);
+  return HETRA_SIZED_WRITE(hetra_graph_info, intermediate_bytes, &ours, info);
 }
 
 hetra_future_table *hetra_graph_futures(hetra_graph *graph) {

@@ -105,9 +105,7 @@ hetra_status hetra_memory_get_statistics(hetra_allocator *allocator,
   HETRA_REQUIRE(allocator);
   hetra_memory_statistics now;
   read_now(allocator, &now);
-  return hetra_sized_write("hetra_memory_statistics", &now, sizeof now,
-                           HETRA_SIZE_THROUGH(hetra_memory_statistics, largest_free_block),
-                           statistics);
+  return HETRA_SIZED_WRITE(hetra_memory_statistics, largest_free_block, &now, statistics);
 }
 
 // ---- Keys

@@ -32,8 +32,7 @@ static hetra_status add_weights(const hetra_moe *moe, hetra_operands *operands) 
 
 hetra_status hetra_check_moe(const hetra_moe *options, hetra_operands *operands, hetra_moe *moe,
                              hetra_view *x) {
-  HETRA_TRY(hetra_sized_read("hetra_moe", options, HETRA_SIZE_THROUGH(hetra_moe, addend), moe,
-                             sizeof *moe));
+  HETRA_TRY(HETRA_SIZED_READ(hetra_moe, addend, options, moe));
   HETRA_TRY(add_experts(moe, operands));
   if (moe->weights) HETRA_TRY(add_weights(moe, operands));
   const hetra_view *experts = moe->experts;

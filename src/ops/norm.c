@@ -38,8 +38,7 @@ hetra_status hetra_check_norm_shapes(const hetra_view *input, const hetra_view *
 
 hetra_status hetra_check_norm_of(const hetra_norm_rules *rules, const hetra_norm *options,
                                  hetra_operands *operands, hetra_norm *norm) {
-  HETRA_TRY(hetra_sized_read("hetra_norm", options, HETRA_SIZE_THROUGH(hetra_norm, weight_bias),
-                             norm, sizeof *norm));
+  HETRA_TRY(HETRA_SIZED_READ(hetra_norm, weight_bias, options, norm));
   HETRA_TRY(hetra_operands_add(operands, "gamma", norm->gamma, HETRA_READ_ONLY));
   HETRA_TRY(hetra_check_norm_shapes(rules->input, norm->gamma, norm->eps, norm->weight_bias));
   const char *model = rules->residual == rules->input ? "input" : "this rank's shard of input";

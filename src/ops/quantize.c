@@ -33,8 +33,7 @@ static hetra_status check_groups(const hetra_quant *quant, const hetra_view *inp
 // Reads and checks all that needs no memory.
 static hetra_status read_quant(const hetra_quant *given, const hetra_view *input,
                                hetra_quant *quant, hetra_quantizer *options) {
-  HETRA_TRY(hetra_sized_read("hetra_quant", given, HETRA_SIZE_THROUGH(hetra_quant, group_size),
-                             quant, sizeof *quant));
+  HETRA_TRY(HETRA_SIZED_READ(hetra_quant, group_size, given, quant));
   if (quant->format < HETRA_QUANT_FP8_STATIC || quant->format > HETRA_QUANT_NVFP4) {
     return HETRA_INVALID("format is %d, which is not one", quant->format);
   }

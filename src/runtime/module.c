@@ -215,6 +215,5 @@ hetra_status hetra_module_get_info(int32_t index, hetra_module_info *info) {
     return HETRA_FAIL(HETRA_ERROR_NOT_FOUND, "there is no module %d; %d have been tried", index,
                       count_attempts());
   }
-  return hetra_sized_write("hetra_module_info", &ours, sizeof ours,
-                           HETRA_SIZE_THROUGH(hetra_module_info, reason), info);
+  return HETRA_SIZED_WRITE(hetra_module_info, reason, &ours, info);
 }

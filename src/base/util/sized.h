@@ -5,15 +5,28 @@
 
 #include "base/common.h"
 
-// The size of `type` when `field` was its last: the smallest that a caller can ever have had.
+// Each macro takes the struct's type and the field that was `last` in its first release. It refuses
+// a caller's struct that ends before that field.
+
+// Copies the caller's struct into ours, zeroing the fields that it lacks. A field that we lack is
+// refused unless it is zero, so no setting is silently dropped.
+#define HETRA_SIZED_READ(type, last, theirs, ours) \
+  hetra_sized_read(#type, theirs, HETRA_SIZE_THROUGH(type, last), ours, sizeof(type))
+
+// Like HETRA_SIZED_READ, but drops the fields that we lack: a module's newer slots are optional.
+#define HETRA_SIZED_READ_KNOWN(type, last, theirs, ours) \
+  hetra_sized_read_known(#type, theirs, HETRA_SIZE_THROUGH(type, last), ours, sizeof(type))
+
+// Fills the caller's struct from ours, zeroing the fields that we lack.
+#define HETRA_SIZED_WRITE(type, last, ours, theirs) \
+  hetra_sized_write(#type, ours, sizeof(type), HETRA_SIZE_THROUGH(type, last), theirs)
+
 #define HETRA_SIZE_THROUGH(type, field) \
   (offsetof(type, field) + sizeof(__typeof__(((type *)0)->field)))
 
 HETRA_MUST_CHECK hetra_status hetra_sized_read_any(const char *name, const void *theirs,
                                                    size_t oldest, void *ours, size_t size);
 
-// Copies the caller's struct into ours, zeroing the fields that it lacks. A field that we lack is
-// refused unless it is zero, so no setting is silently dropped.
 static inline HETRA_MUST_CHECK hetra_status hetra_sized_read(const char *name, const void *theirs,
                                                              size_t oldest, void *ours,
                                                              size_t size) {
@@ -24,11 +37,9 @@ static inline HETRA_MUST_CHECK hetra_status hetra_sized_read(const char *name, c
   return HETRA_OK;
 }
 
-// The same, but drops the fields that we lack.
 HETRA_MUST_CHECK hetra_status hetra_sized_read_known(const char *name, const void *theirs,
                                                      size_t oldest, void *ours, size_t size);
 
-// Fills the caller's struct from ours, zeroing the fields that we lack.
 HETRA_MUST_CHECK hetra_status hetra_sized_write(const char *name, const void *ours, size_t size,
                                                 size_t oldest, void *theirs);
 
