@@ -11,7 +11,7 @@
 #include "support/streams.h"
 
 #define MIB (INT64_C(1) << 20)
-#define COUNT 50000  // floats: more than a slot, and enough for any algorithm to lend
+#define COUNT 50000  // floats: more than a slot, and enough for any algorithm to be zero-copy
 
 static hetra_status try_floats(hetra_workspace *workspace, int64_t count, hetra_tensor **tensor) {
   return hetra_workspace_allocate(workspace, HETRA_F32, 1, &count, tensor);
@@ -51,10 +51,11 @@ static hetra_status sum_into(const member *self, const hetra_tensor *input, floa
   return hetra_all_reduce_fused(self->workspace, &fusion, NULL);
 }
 
-static void lend_in_every_way(member *self) {
+static void zero_copy_in_every_way(member *self) {
   const hetra_pattern patterns[] = {HETRA_PATTERN_RESIDUAL_RMS_NORM, HETRA_PATTERN_ALL_REDUCE,
                                     HETRA_PATTERN_RESIDUAL_RMS_NORM_OUT_FP4};
-  // All ranks lend or only the second does, in each form, apart from the outputs or under them.
+  // All inputs are zero-copy or only the second is, in each form, apart from the outputs or under
+  // them.
   for (uint64_t mix = 0; mix < 2 * 3 * 2; mix++) {
     recipe from = {HETRA_F32,
                    37,
@@ -63,7 +64,7 @@ static void lend_in_every_way(member *self) {
                    .algorithm = (hetra_algorithm)(mix / 2 % 3),
                    .variant = mix,
                    .sharded = mix / 2 % 3 == 0,
-                   .lender = mix < 6 || self->rank == 1 ? self->workspace : NULL};
+                   .zero_copy = mix < 6 || self->rank == 1 ? self->workspace : NULL};
     check_pattern(self, patterns[from.sharded ? mix / 6 * 2 : mix / 3 % 3], from);
     if (SLOWED && mix % 4) continue;
     from.tokens = 1;
@@ -74,14 +75,14 @@ static void lend_in_every_way(member *self) {
 }
 
 TEST(any_ranks_may_pass_views_of_buffers_to_any_algorithm_even_in_place) {
-  run_threads(3, lend_in_every_way);
+  run_threads(3, zero_copy_in_every_way);
   if (SLOWED) return;
-  run_processes(3, lend_in_every_way);
-  run_threads(2, lend_in_every_way);
+  run_processes(3, zero_copy_in_every_way);
+  run_threads(2, zero_copy_in_every_way);
 }
 
-// Each lane lends, and gets a part of each rank's rows that may be empty.
-static void lend_with_a_team(member *self) {
+// Each lane is zero-copy, and gets a part of each rank's rows that may be empty.
+static void zero_copy_with_a_team(member *self) {
   assert_ok(hetra_group_start_team(self->group, 3));
   for (uint64_t mix = 0; mix < 4; mix++) {
     check_pattern(self,
@@ -89,21 +90,21 @@ static void lend_with_a_team(member *self) {
                            : HETRA_PATTERN_RESIDUAL_RMS_NORM_GROUP_FP8,
                   (recipe){HETRA_F32, 5, 8000, .aliasing = mix == 1 ? SEPARATE : IN_PLACE,
                            .algorithm = (hetra_algorithm)(mix % 3), .sharded = mix % 3 == 0,
-                           .lender = self->workspace});
+                           .zero_copy = self->workspace});
   }
 }
 
-TEST(a_team_may_share_a_call_on_buffers) { run_threads(3, lend_with_a_team); }
+TEST(a_team_may_share_a_call_on_buffers) { run_threads(3, zero_copy_with_a_team); }
 
-static void lend_across_hosts(member *self) {
+static void zero_copy_across_hosts(member *self) {
   for (hetra_algorithm algorithm = 0; algorithm <= HETRA_ALGORITHM_TWO_SHOT; algorithm++) {
     check_pattern(self, HETRA_PATTERN_RESIDUAL_RMS_NORM,
                   (recipe){HETRA_F32, 17, 1000, .algorithm = algorithm, .sharded = !algorithm,
-                           .lender = self->workspace});
+                           .zero_copy = self->workspace});
   }
 }
 
-TEST(buffers_give_the_same_results_across_hosts) { run_across_hosts(lend_across_hosts); }
+TEST(buffers_give_the_same_results_across_hosts) { run_across_hosts(zero_copy_across_hosts); }
 
 static void read_in_place(member *self) {
   hetra_tensor *input = self->rank == 0 ? new_floats(self->workspace, COUNT) : NULL;
@@ -113,14 +114,15 @@ static void read_in_place(member *self) {
   int64_t mapped = mapped_memfd_bytes(), allocations = allocation_count();
   assert_ok(sum_into(self, input, floats_of(input), HETRA_ALGORITHM_TWO_SHOT));
   assert_int_equal(allocation_count(), allocations);
-  meet(self);  // a wait that sees a peer leave makes a message, and a thread's first allocates
+  plain_barrier(
+      self);  // a wait that sees a peer leave makes a message, and a thread's first allocates
   assert_all(floats_of(input), COUNT, (float)self->size);
   // Two ranks stage their inputs wherever those lie.
   assert_int_equal(mapped_memfd_bytes() > mapped, self->rank > 0 && self->size > 2);
   hetra_tensor_release(input);
 }
 
-TEST(only_a_rank_that_is_lent_a_buffer_maps_its_peers) {
+TEST(only_a_rank_that_reads_a_buffer_maps_its_peers) {
   run_processes(2, read_in_place);
   run_processes(3, read_in_place);
 }
@@ -174,7 +176,7 @@ static void fill_the_limit(member *self) {
 TEST(each_rank_may_allocate_up_to_the_limit_and_reuse_the_gaps) { run_threads(2, fill_the_limit); }
 
 // What is mapped is what mlockall would commit, and what counts against ulimit -v.
-static void lend_more_and_more(member *self) {
+static void use_more_and_more_buffers(member *self) {
   int64_t before = mapped_memfd_bytes();
   hetra_tensor *inputs[20];
   for (int64_t i = 0; i < (int64_t)COUNT_OF(inputs); i++) {
@@ -191,7 +193,7 @@ static void lend_more_and_more(member *self) {
 }
 
 TEST(buffers_take_address_space_in_proportion_to_their_size) {
-  run_processes(3, lend_more_and_more);
+  run_processes(3, use_more_and_more_buffers);
 }
 
 static void come_and_go(member *self) {
@@ -281,18 +283,18 @@ static void fail_to_map(member *self) {
   if (self->rank == 1) refuse_system_call(SYS_mremap, ENOMEM);
   assert_fails(sum_into(self, input, sums, HETRA_ALGORITHM_TWO_SHOT), HETRA_ERROR_OUT_OF_MEMORY,
                "rank 1 cannot reach", "rank 0");
-  meet(self);
+  plain_barrier(self);
   free(sums);
   hetra_tensor_release(input);
 }
 
-TEST(a_rank_that_cannot_map_a_loan_fails_the_group) { run_processes(3, fail_to_map); }
+TEST(a_rank_that_cannot_map_a_zero_copy_input_fails_the_group) { run_processes(3, fail_to_map); }
 
-// The borrower stalls at its first write of a sum, until the lender has given up and moved on.
+// The reader stalls at its first write of a sum, until the input's owner has given up and moved on.
 enum { STALLED = 1, MOVED_ON };
 static atomic_int *progress;
 static float *guarded_sums;
-static bool is_lender;  // the one that gives up
+static bool is_owner;  // the one that gives up
 
 static void stall(int signal) {
   (void)signal;
@@ -303,13 +305,13 @@ static void stall(int signal) {
 
 static bool peer_has_stalled(void *context) {
   (void)context;
-  return is_lender && atomic_load(progress) == STALLED;
+  return is_owner && atomic_load(progress) == STALLED;
 }
 
-static void take_back_a_loan(member *self) {
+static void reuse_an_input_too_soon(member *self) {
   hetra_tensor *input = new_floats(self->workspace, COUNT);
   guarded_sums = shared_zeroed(COUNT * sizeof(float));
-  is_lender = self->rank == 0;
+  is_owner = self->rank == 0;
   if (self->rank == 1) {
     assert_int_equal(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = stall}, NULL), 0);
     assert_int_equal(mprotect(guarded_sums, COUNT * sizeof(float), PROT_NONE), 0);
@@ -317,14 +319,15 @@ static void take_back_a_loan(member *self) {
   assert_fails(sum_into(self, input, guarded_sums, HETRA_ALGORITHM_ONE_SHOT),
                HETRA_ERROR_INTERRUPTED, "rank 0");
   set_all(floats_of(input), COUNT, 7);
-  if (is_lender) atomic_store(progress, MOVED_ON);
-  meet(self);
+  if (is_owner) atomic_store(progress, MOVED_ON);
+  plain_barrier(self);
   hetra_tensor_release(input);
 }
 
-TEST(a_call_fails_if_its_lender_gave_up_while_it_was_reading) {
+TEST(a_call_fails_if_the_inputs_owner_gave_up_while_it_was_reading) {
   progress = shared_zeroed(sizeof *progress);
-  run_ranks((job){take_back_a_loan, 3, .processes = true, .options.interrupt = peer_has_stalled});
+  run_ranks(
+      (job){reuse_an_input_too_soon, 3, .processes = true, .options.interrupt = peer_has_stalled});
 }
 
 static hetra_tensor *filled(const member *self, bool from_workspace, double value) {

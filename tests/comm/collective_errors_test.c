@@ -162,7 +162,7 @@ static bool count_wait(void *waits) {
 // The last rank aborts once another is known to be waiting inside the call.
 static void abort_the_call(member *self) {
   desertion *plan = self->context;
-  meet(self);
+  plain_barrier(self);
   if (self->rank < 2) {
     assert_fails(quarrel(self->group, plan->number, false), HETRA_ERROR_ABORTED, "rank 2",
                  "enough");

@@ -119,7 +119,8 @@ static void count_allocations(member *self) {
     assert_int_equal(allocation_count(), before);
     exhibit_finish(&operands);
   }
-  meet(self);  // a wait that sees a peer leave makes a message, and a thread's first allocates
+  plain_barrier(
+      self);  // a wait that sees a peer leave makes a message, and a thread's first allocates
 }
 
 TEST(no_collective_allocates) { run_processes(2, count_allocations); }

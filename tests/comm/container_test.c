@@ -43,7 +43,7 @@ typedef struct crash {
   atomic_int ready;
 } crash;
 
-// Nothing can tell a rank that died before it knocked from one that is late.
+// Nothing can tell a rank that died before it connected from one that is late.
 static bool give_up_soon(void *deadline) { return wall_seconds() > *(double *)deadline; }
 
 static void run_until_the_crash(member *self) {
@@ -150,7 +150,7 @@ TEST(a_refused_affinity_query_does_not_matter) {
 static void lack_shared_memory(member *self) {
   int32_t unlucky = *(int32_t *)self->context;
   if (self->rank == unlucky) refuse_system_call(SYS_memfd_create, EPERM);
-  meet(self);
+  plain_barrier(self);
   assert_fails(hetra_group_create_with_id(&self->id, self->rank, self->size, NULL, &self->group),
                HETRA_ERROR_SYSTEM, FORMATTED("rank %d", unlucky), "shared memory", strerror(EPERM));
 }
@@ -184,7 +184,7 @@ static void run_short_of_descriptors(member *self) {
   for (hetra_status status; (status = join_with_spare_descriptors(self, spare)); spare++) {
     assert_fails(status, HETRA_ERROR_SYSTEM, "rank 1", "open files");
     assert_int_equal(count_entries("/proc/self/fd"), descriptors);
-    meet(self);
+    plain_barrier(self);
   }
   assert_true(spare > 3);
   assert_group_works(self->group);

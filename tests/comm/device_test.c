@@ -183,9 +183,9 @@ static void queue_many_calls(member *self) {
     assert_ok(fuse(self, workspace, &data, HETRA_ALGORITHM_ONE_SHOT, stream));
     assert_ok(hetra_send(self->group, &row, 1 - self->rank, 0, stream));
     assert_ok(hetra_receive(self->group, &row, 1 - self->rank, 0, NULL, stream));
-    meet(self);
+    plain_barrier(self);
     assert_ok(hetra_memory_statistic(pinned, "active_bytes.all.current", i ? &many : &one));
-    meet(self);
+    plain_barrier(self);
   }
   open_gate(&closed);
   assert_ok(hetra_stream_synchronize(stream));
@@ -277,12 +277,12 @@ static hetra_tensor *new_buffer(hetra_workspace *workspace, int64_t count) {
 static int64_t kernels_to_sum(member *self, hetra_workspace *workspace, hetra_tensor *tensor) {
   const hetra_view *view = hetra_tensor_view(tensor);
   assert_ok(hetra_fill(self->rank + 1, view, NULL));
-  meet(self);
+  plain_barrier(self);
   int64_t before = remote.kernels;
-  meet(self);
+  plain_barrier(self);
   hetra_fusion fusion = {sizeof fusion, view, view, .algorithm = HETRA_ALGORITHM_TWO_SHOT};
   assert_ok(hetra_all_reduce_fused(workspace, &fusion, NULL));
-  meet(self);
+  plain_barrier(self);
   int64_t used = remote.kernels - before;
   float *sums = allocate((size_t)view->shape[0], sizeof *sums);
   hetra_view host = hetra_view_1d(sums, HETRA_F32, view->shape[0]);
@@ -290,12 +290,12 @@ static int64_t kernels_to_sum(member *self, hetra_workspace *workspace, hetra_te
   assert_ok(hetra_view_synchronize(view));
   for (int64_t i = 0; i < view->shape[0]; i++) assert_true(sums[i] == 3);
   free(sums);
-  meet(self);
+  plain_barrier(self);
   return used;
 }
 
 // The window has room for two of these, and the third is an ordinary tensor.
-static void lend(member *self) {
+static void read_in_place(member *self) {
   hetra_workspace *workspace = new_workspace(self, NULL);
   hetra_tensor *buffers[3];
   FOR_EACH (each, buffers) *each = new_buffer(workspace, 4096);
@@ -306,7 +306,7 @@ static void lend(member *self) {
   hetra_workspace_release(workspace);
 }
 
-TEST(workspace_buffers_are_read_in_place) { run_on(PEER_MEMORY, (job){lend, 2}); }
+TEST(workspace_buffers_are_read_in_place) { run_on(PEER_MEMORY, (job){read_in_place, 2}); }
 
 static void await_buffer_bytes(int64_t expected) {
   while (remote.buffer_bytes > expected) usleep(1000);
@@ -320,16 +320,16 @@ static void close_in_turn(member *self) {
   hetra_allocator *allocator = NULL;
   assert_ok(hetra_device_allocator(device_of(self), &allocator));
   assert_ok(hetra_memory_empty_cache(allocator));
-  meet(self);
+  plain_barrier(self);
   int64_t both = remote.buffer_bytes;
   assert_true(both > 0);
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 1) hetra_workspace_release(workspace);
   await_buffer_bytes(both);
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 0) hetra_workspace_release(workspace);
   await_buffer_bytes(both / 2);
-  meet(self);
+  plain_barrier(self);
   hetra_tensor_release(kept);
   await_buffer_bytes(0);
 }
@@ -391,7 +391,7 @@ static void share_a_stream(member *self) {
   const hetra_view *view = hetra_tensor_view(tensor);
   for (int i = 0; self->rank == 0 && i < 3; i++)
     assert_ok(all_reduce(self->workspace, *view, NULL));
-  meet(self);
+  plain_barrier(self);
   assert_invalid(
       self->rank ? all_reduce(self->workspace, *view, NULL) : hetra_view_synchronize(view),
       "ranks 0 and 1", "on one stream");

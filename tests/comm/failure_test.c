@@ -31,7 +31,7 @@ static bool has_overlooked_the_death(void *plan) {
 static void reduce_until_a_death(member *self) {
   killing *plan = self->context;
   assert_ok(sum_and_check(self->workspace, LARGE, 0));
-  meet(self);
+  plain_barrier(self);
   plan->running++;
   hetra_view zeros = hetra_view_1d(allocate(LARGE, sizeof(float)), HETRA_F32, LARGE);
   hetra_status status;
@@ -95,9 +95,9 @@ static void form_many_groups(member *self) {
   assert_int_equal(count_entries("/proc/self/fd"), descriptors);
   leave_group(self);
   for (size_t i = 1; i < COUNT_OF(groups); i++) hetra_group_release(groups[i]);
-  meet(self);
+  plain_barrier(self);
   assert_ok(hetra_group_status(groups[0]));
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 2) _exit(0);
   assert_fails(hetra_barrier(groups[0], NULL), HETRA_ERROR_PEER_DIED, "rank 2");
   hetra_group_release(groups[0]);
@@ -109,7 +109,7 @@ TEST(groups_share_the_descriptors_by_which_they_notice_a_death) {
 
 static void poll_after_an_exit(member *self) {
   assert_ok(hetra_group_status(self->group));
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 1) _exit(0);
   hetra_status status;
   while ((status = hetra_group_status(self->group)) == HETRA_OK) sleep_for(1e-3);
@@ -139,7 +139,7 @@ static bool has_outstayed_the_timeout(void *unused) {
 
 static void skip_a_call(member *self) {
   assert_ok(hetra_barrier(self->group, NULL));
-  if (self->rank == 2) meet(self);
+  if (self->rank == 2) plain_barrier(self);
   if (self->rank == 0) {
     time_out_after(self, TIMEOUT, 2);
     self->group->channel.options.interrupt = has_outstayed_the_timeout;
@@ -148,7 +148,7 @@ static void skip_a_call(member *self) {
   assert_fails(sum_and_check(self->workspace, 64, 0), HETRA_ERROR_TIMEOUT, "waiting for rank 2",
                "all-reduce", "64]", "rank 0: 3", "rank 1: 3", "rank 2: 2", "rank 3: 3");
   assert_that(self->rank != 0 || wall_seconds() - began >= TIMEOUT, "it timed out early");
-  if (self->rank != 2) meet(self);
+  if (self->rank != 2) plain_barrier(self);
 }
 
 TEST(a_rank_that_skips_a_call_is_named_with_the_call_and_everyones_progress) {
@@ -168,7 +168,7 @@ static void change_the_timeout(member *self) {
   if (self->rank == 0) {
     assert_fails(hetra_barrier(self->group, NULL), HETRA_ERROR_TIMEOUT, " timeout of 0.125 s");
   }
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(a_new_timeout_applies_to_the_next_wait) { run_ranks((job){change_the_timeout, 2}); }
@@ -257,7 +257,7 @@ static void leave_after_a_refusal(member *self) {
   } else {
     assert_fails(sum_and_check(self->workspace, 8, 0), HETRA_ERROR_PEER_LEFT, "rank 1");
   }
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(a_rank_that_leaves_waits_for_nobody_and_nobody_waits_for_it) {
@@ -281,7 +281,7 @@ static void close_during_a_call(member *self) {
     assert_fails(hetra_barrier(self->group, NULL), HETRA_ERROR_INVALID_STATE, "closed");
     assert_fails(hetra_group_status(self->group), HETRA_ERROR_INVALID_STATE, "closed");
   }
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 1)
     assert_fails(hetra_barrier(self->group, NULL), HETRA_ERROR_PEER_LEFT, "rank 0");
 }
@@ -321,12 +321,12 @@ static void interrupt_a_wait(member *self) {
   self->job.options.interrupt = interrupt_at_zero;
   self->job.options.interrupt_context = &polls;
   join_group(self);
-  meet(self);
+  plain_barrier(self);
   polls = self->rank == 1 ? 3 : 0;
-  if (self->rank == 2) meet(self);
+  if (self->rank == 2) plain_barrier(self);
   assert_fails(hetra_barrier(self->group, NULL), HETRA_ERROR_INTERRUPTED, "rank 1");
   assert_int_equal(polls, 0);
-  if (self->rank != 2) meet(self);
+  if (self->rank != 2) plain_barrier(self);
 }
 
 TEST(the_interrupt_hook_ends_a_wait_that_has_no_timeout) {

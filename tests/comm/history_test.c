@@ -11,7 +11,7 @@ static void make_three_calls(member *self) {
 
 static void rank_2_stays_away(member *self) {
   make_three_calls(self);
-  if (self->rank == 2) meet(self);
+  if (self->rank == 2) plain_barrier(self);
   if (self->rank == 0) time_out_after(self, 0.1, 2);
   assert_fails(sum_and_check(self->workspace, 64, 0), HETRA_ERROR_TIMEOUT,
                "\n  ranks 0 to 1 made 5 and began 5; #2 barrier; #3 broadcast",
@@ -19,7 +19,7 @@ static void rank_2_stays_away(member *self) {
                "#5 all-reduce of f32[1, 64]",
                "\n  rank 2 made 4 and began 4; #1 workspace creation",
                "\n  rank 3 made 5 and began 5");
-  if (self->rank != 2) meet(self);
+  if (self->rank != 2) plain_barrier(self);
 }
 
 TEST(a_timeout_lists_each_ranks_last_calls) { run_processes(4, rank_2_stays_away); }
@@ -41,14 +41,14 @@ static void rank_1_queues_behind_a_blocked_task(member *self) {
   } else {
     assert_ok(sum_and_check(self->workspace, 0, 0));
   }
-  meet(self);
+  plain_barrier(self);
 
   char *text;
   assert_ok(hetra_group_last_calls(self->group, &text));
   assert_contains(text, "rank 0 made 102 and began 102; #87 barrier;",
                   "\nrank 1 made 103 and began 102; #88 barrier;", "#103 barrier\n");
   hetra_report_free(text);
-  meet(self);
+  plain_barrier(self);
 
   atomic_store(&go, 1);
   if (self->rank == 0) assert_ok(hetra_barrier(self->group, NULL));

@@ -10,7 +10,7 @@
 #define LARGE 100000  // floats: several steps
 
 static void with_each_wiring(job plan) {
-  for (plan.wiring = PROMPT; plan.wiring <= STUBBORN; plan.wiring++) run_ranks(plan);
+  for (plan.delivery = PROMPT; plan.delivery <= STUBBORN; plan.delivery++) run_ranks(plan);
 }
 
 static hetra_status await_failure(hetra_group *group) {
@@ -19,7 +19,7 @@ static hetra_status await_failure(hetra_group *group) {
   return status;
 }
 
-// ---- Forming
+// ---- Bootstrap
 
 static void know_the_neighbours(member *self) {
   const hetra_channel *channel = &self->group->channel;
@@ -32,7 +32,7 @@ static void know_the_neighbours(member *self) {
   assert_int_equal(hetra_channel_spans_hosts(channel), spans);
   assert_int_equal(hetra_group_rank(self->group), self->rank);
   // Enough, once, for the count of steps to wrap.
-  for (int round = 0; round < (self->job.wiring == PROMPT ? 110 : 5); round++)
+  for (int round = 0; round < (self->job.delivery == PROMPT ? 110 : 5); round++)
     assert_ok(sum_and_check(self->workspace, 9, round));
   assert_ok(sum_and_check(self->workspace, LARGE, 0));
 }
@@ -50,7 +50,7 @@ static void count_close(void *closes) { ++*(int *)closes; }
 TEST(a_bad_table_is_refused_by_name_and_closed) {
   int closes = 0;
   hetra_group *group = NULL;
-  hetra_transport table = wires_transport(wires_create(1, PROMPT), 0);
+  hetra_transport table = mock_transport(mock_network_create(1, PROMPT), 0);
   table.context = &closes;
   table.close = count_close;
   table.size = HETRA_MAX_GROUP_SIZE + 1;
@@ -70,7 +70,7 @@ static void share_no_memory(member *self) {
   const char *host = self->rank == 2 ? "far" : "near";
   if (self->context) self->job.options.host = host;
   if (!self->context) setenv("HETRA_HOST", host, 1);
-  assert_fails(form_group(self), HETRA_ERROR_NO_TRANSPORT, "ranks 0 and 2", "share no memory",
+  assert_fails(create_group(self), HETRA_ERROR_NO_TRANSPORT, "ranks 0 and 2", "share no memory",
                "mpirun", "hetra_group_create_with_transport");
 }
 
@@ -81,9 +81,9 @@ TEST(ranks_on_different_hosts_with_no_transport_are_all_told_what_to_do) {
 
 static void miss_a_rank(member *self) {
   if (self->rank != 2) {
-    assert_fails(form_group(self), HETRA_ERROR_TIMEOUT, "group of 3", "2 did not join");
+    assert_fails(create_group(self), HETRA_ERROR_TIMEOUT, "group of 3", "2 did not join");
   }
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(a_rank_that_never_joins_is_named) {
@@ -141,7 +141,7 @@ static void damage_steps(void *context, int32_t peer, int32_t tag, const void *d
 }
 
 static void get_a_damaged_frame(member *self) {
-  hetra_transport table = wires_transport(self->wires, self->rank);
+  hetra_transport table = mock_transport(self->network, self->rank);
   if (self->rank == 1) damage.sound = table;
   if (self->rank == 1) table.send = damage_steps;
   hetra_group_options options = {sizeof options, .host = self->rank ? "b" : "a"};
@@ -174,7 +174,9 @@ TEST(every_collective_and_pattern_gives_the_bits_that_it_gives_on_one_host) {
   run_across_hosts(compare_with_one_host);
 }
 
-static int64_t bytes_sent(const member *self) { return wires_bytes_sent(self->wires, self->rank); }
+static int64_t bytes_sent(const member *self) {
+  return mock_network_bytes_sent(self->network, self->rank);
+}
 
 static void count_bytes(member *self) {
   enum { BYTES = 1 << 20, FRAMES = BYTES / 20 };
@@ -226,7 +228,7 @@ static void address_scattered_bytes(member *self) {
 }
 
 TEST(any_set_of_addressed_ranges_arrives) {
-  run_ranks((job){address_scattered_bytes, .hosts = "ab", .wiring = ERRATIC});
+  run_ranks((job){address_scattered_bytes, .hosts = "ab", .delivery = ERRATIC});
 }
 
 static void reduce_in_several_groups_at_once(member *self) {
@@ -263,26 +265,26 @@ static void go_away_after_each_call(member *self) {
   hetra_group_options refused = {sizeof refused, .spin_seconds = self->rank == 2 ? -5 : 0};
   hetra_group *inner = NULL;
   assert_ok(sum_and_check(self->workspace, LARGE, 0));
-  meet(self);
+  plain_barrier(self);
   assert_invalid(hetra_group_create_subgroup(self->group, 3, all, &refused, &inner), "rank 2");
-  meet(self);
+  plain_barrier(self);
   for (int aborts = 0; aborts < 2; aborts++) {
     assert_ok(hetra_group_create_subgroup(self->group, 3, all, NULL, &inner));
-    meet(self);
+    plain_barrier(self);
     if (self->rank == 2 && aborts) hetra_group_abort(inner, NULL);
     if (self->rank == 2 && !aborts) hetra_group_close(inner);
     if (self->rank != 2) {
       assert_fails(hetra_barrier(inner, NULL), aborts ? HETRA_ERROR_ABORTED : HETRA_ERROR_PEER_LEFT,
                    "rank 2");
     }
-    meet(self);
+    plain_barrier(self);
     hetra_group_release(inner);
     assert_ok(hetra_barrier(self->group, NULL));
   }
 }
 
 TEST(a_rank_that_returns_from_a_call_has_sent_what_the_others_wait_for) {
-  run_ranks((job){go_away_after_each_call, .hosts = "aab", .wiring = LAZY});
+  run_ranks((job){go_away_after_each_call, .hosts = "aab", .delivery = LAZY});
 }
 
 // ---- Failures
@@ -295,7 +297,7 @@ static void outlive_a_rank(member *self) {
 
 TEST(a_remote_rank_that_ends_is_named_and_fails_no_call_that_it_had_finished) {
   run_ranks((job){outlive_a_rank, .hosts = "aabb", .processes = true});
-  run_ranks((job){outlive_a_rank, .hosts = "aabc", .processes = true, .wiring = ERRATIC});
+  run_ranks((job){outlive_a_rank, .hosts = "aabc", .processes = true, .delivery = ERRATIC});
 }
 
 static void leave_or_abort_at_once(member *self) {
@@ -321,26 +323,26 @@ TEST(a_departure_or_an_abort_reaches_every_host_and_fails_no_call_that_was_finis
 // the time that it has, in seconds.
 #define NEWS_TIME 5
 
-// Rank 2 is the agent of rank 0, whom rank 3 therefore cannot see either.
+// Rank 2 is the proxy of rank 0, whom rank 3 therefore cannot see either.
 static void skip_a_call(member *self) {
   assert_ok(hetra_group_set_timeout(self->group, self->rank == 3 ? NEWS_TIME : 60));
-  if (self->rank == 2) meet(self);
+  if (self->rank == 2) plain_barrier(self);
   assert_fails(
       sum_and_check(self->workspace, LARGE, 0), HETRA_ERROR_TIMEOUT,
       FORMATTED("rank 3 reached its timeout of %d s waiting for rank 2 in call 2", NEWS_TIME),
       "rank 2: 1");
-  if (self->rank != 2) meet(self);
+  if (self->rank != 2) plain_barrier(self);
 }
 
 TEST(a_timeout_names_only_the_rank_that_lags_and_tells_it_too) {
-  run_ranks((job){skip_a_call, .hosts = "aabb", .wiring = STUBBORN});
+  run_ranks((job){skip_a_call, .hosts = "aabb", .delivery = STUBBORN});
 }
 
 static bool stall(void *context) {
   member *self = context;
   self->group->channel.options.interrupt = NULL;
-  meet(self);
-  meet(self);
+  plain_barrier(self);
+  plain_barrier(self);
   return false;
 }
 
@@ -354,18 +356,18 @@ static void stall_in_a_call(member *self) {
     (void)!hetra_barrier(self->group, NULL);
     return;
   }
-  meet(self);
+  plain_barrier(self);
   if (self->rank == last)
     assert_ok(hetra_group_set_timeout(self->group, last > 1 ? NEWS_TIME : 0.5));
   hetra_status status = hetra_barrier(self->group, NULL);
   if (self->rank == last) assert_fails(status, HETRA_ERROR_TIMEOUT, self->context);
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(a_timeout_names_a_rank_that_stalls_after_posting_and_not_those_it_holds_up) {
   run_ranks((job){stall_in_a_call, .hosts = "aabb", .context = "waiting for rank 2 in call 2"});
-  run_ranks(
-      (job){stall_in_a_call, .hosts = "ab", .wiring = STUBBORN, .context = "waiting for rank 0 "});
+  run_ranks((job){stall_in_a_call, .hosts = "ab", .delivery = STUBBORN,
+                  .context = "waiting for rank 0 "});
 }
 
 static void disagree(member *self) {
@@ -381,10 +383,10 @@ TEST(ranks_on_different_hosts_that_disagree_are_shown_both_calls) {
 static void abort_a_subgroup_midway(member *self) {
   hetra_group *inner = NULL;
   assert_ok(hetra_group_create_subgroup(self->group, 2, (int32_t[]){0, 1}, NULL, &inner));
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 1) hetra_group_abort(inner, NULL);
   if (self->rank == 1) hetra_group_release(inner);
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 0) {
     hetra_view view = hetra_view_1d(allocate(LARGE, sizeof(float)), HETRA_F32, LARGE);
     assert_fails(hetra_all_reduce(inner, &view, &view, HETRA_SUM, NULL), HETRA_ERROR_ABORTED,
@@ -405,7 +407,7 @@ static void *poll_status(void *group) {
 }
 
 static void call_from_a_refused_thread(member *self) {
-  wires_confine(self->wires, self->rank);
+  mock_network_confine(self->network, self->rank);
   join_thread(start_thread(poll_status, self->group));
   assert_ok(sum_and_check(self->workspace, 8, 0));
   hetra_stream *stream = self->rank ? new_stream() : NULL;

@@ -29,7 +29,7 @@ static void join_from_variables(member *self) {
   set_number(plan->kind.rank, self->rank);
   set_number(plan->kind.size, self->size);
   if (plan->kind.job) set_number(plan->kind.job, plan->job);
-  // Late, so that both jobs are forming at once.
+  // Late, so that both jobs are bootstrapping at once.
   if (self->rank == self->size - 1) sleep_for(0.03);
   assert_ok(hetra_group_create(NULL, &self->group));
   assert_int_equal(hetra_group_rank(self->group), self->rank);

@@ -49,7 +49,7 @@ static void pick_by_tag(member *self) {
       if (self->rank == 0) send_key(self, i, 5, 1, tags[i]);
       if (self->rank == 1) receive_key(self, order[i], 5, 0, tags[order[i]]);
     }
-    meet(self);
+    plain_barrier(self);
   }
 }
 
@@ -85,7 +85,7 @@ static bool open_on_interrupt(void *closed) {
 // The send stays queued until the receive has looked at its peers and gone on waiting.
 static void outlive_the_peer(member *self) {
   if (self->rank == 1) leave_group(self);
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 1) return;
   hetra_stream *stream = new_stream();
   hetra_view sent = message(5, 3), received = message(-1, 3);
@@ -135,9 +135,9 @@ TEST(many_sends_can_wait_at_once_behind_eight_that_are_buffered) {
 static void send_ahead_of_a_barrier(member *self) {
   for (int32_t i = 0; i < 100; i++) {
     if (self->rank == 0) send_key(self, i, 32768, 1, 0);
-    meet(self);
+    plain_barrier(self);
     if (self->rank == 1) receive_key(self, i, 32768, 0, 0);
-    meet(self);
+    plain_barrier(self);
   }
 }
 
@@ -175,12 +175,12 @@ TEST(a_message_of_the_wrong_shape_fails_both_ends_and_writes_nothing) { run_thre
 static void wait_in_vain(member *self) {
   hetra_view view = message(0, 1);
   if (self->rank == 1) send_key(self, 0, 1, 0, 6);
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 0) {
     assert_fails(hetra_receive(self->group, &view, 1, 5, NULL, NULL), HETRA_ERROR_TIMEOUT,
                  "rank 0 reached its timeout", "from rank 1", "tag 5");
   }
-  meet(self);
+  plain_barrier(self);
   assert_fails(hetra_send(self->group, &view, 0, 0, NULL), HETRA_ERROR_TIMEOUT, "tag 5");
   free(view.data);
 }
@@ -231,7 +231,7 @@ static void close_while_receiving(member *self) {
     assert_fails(hetra_receive(self->group, &view, 1, 0, NULL, NULL), HETRA_ERROR_INVALID_STATE,
                  "closed");
   }
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 1) {
     receive_key(self, 7, 1, 0, 0);
     assert_fails(hetra_barrier(self->group, NULL), HETRA_ERROR_PEER_LEFT, "rank 0");
@@ -245,10 +245,10 @@ TEST(a_rank_that_closes_its_group_during_a_receive_has_only_left) {
 
 TEST(messages_cross_hosts) {
   run_across_hosts(pass_every_size_round_a_ring);
-  for (wiring kind = PROMPT; kind <= STUBBORN; kind++) {
-    run_ranks((job){report_to_rank_zero, .hosts = "abac", .wiring = kind});
-    run_ranks((job){cross_on_streams, .hosts = "ab", .wiring = kind});
-    run_ranks((job){disagree, .hosts = "ab", .wiring = kind});
+  for (delivery kind = PROMPT; kind <= STUBBORN; kind++) {
+    run_ranks((job){report_to_rank_zero, .hosts = "abac", .delivery = kind});
+    run_ranks((job){cross_on_streams, .hosts = "ab", .delivery = kind});
+    run_ranks((job){disagree, .hosts = "ab", .delivery = kind});
   }
   run_ranks((job){pick_by_tag, .hosts = "ab"});
 }

@@ -110,7 +110,7 @@ static void queue_ahead_of_peers(member *self) {
   hetra_stream *stream = new_stream();
   problem *calls[20];
   // Rank 1 makes no call until rank 0 has made all of its own and let go of everything.
-  if (self->rank == 1) meet(self);
+  if (self->rank == 1) plain_barrier(self);
   for (size_t i = 0; i < COUNT_OF(calls); i++) {
     calls[i] = numbered_problem(self, i);
     assert_ok(hetra_all_reduce_pattern(self->workspace, HETRA_PATTERN_RESIDUAL_RMS_NORM,
@@ -121,7 +121,7 @@ static void queue_ahead_of_peers(member *self) {
   leave_group(self);
   if (self->rank == 0) {
     assert_false(stream_is_idle(stream));
-    meet(self);
+    plain_barrier(self);
   }
   assert_ok(hetra_stream_synchronize(stream));
   FOR_EACH (call, calls) problem_finish(*call, NORM);
@@ -176,10 +176,10 @@ static void call_from_two_threads(member *self) {
     await_count(&waits, 1);
     assert_fails(sum_and_check(self->workspace, 8, 0), HETRA_ERROR_BUSY, "another thread");
     assert_ok(hetra_group_status(self->group));
-    meet(self);
+    plain_barrier(self);
     join_thread(inside);
   } else {
-    meet(self);
+    plain_barrier(self);
     enter_barrier(self->group);
   }
   assert_ok(sum_and_check(self->workspace, 8, 0));
@@ -195,7 +195,7 @@ static void fail_before_the_call(member *self) {
   hetra_status status = hetra_barrier(self->group, stream);
   if (status == HETRA_OK) status = hetra_stream_synchronize(stream);
   assert_fails(status, HETRA_ERROR_ABORTED, "the producer failed", self->rank == 0 ? "rank 1" : "");
-  meet(self);
+  plain_barrier(self);
   hetra_stream_release(stream);
 }
 
@@ -248,7 +248,7 @@ static void follow_a_call_that_waits(member *self) {
     assert_fails(hetra_stream_synchronize(stream), HETRA_ERROR_TIMEOUT, "waiting for rank 1");
     hetra_stream_release(stream);
   }
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(a_call_behind_one_that_waits_for_a_late_rank_names_that_rank) {

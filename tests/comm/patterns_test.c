@@ -322,7 +322,7 @@ static void bad_index(member *self) {
   assert_invalid(call_as(self, FINALIZE, call), "rank 1", "index_map[39, 1]",
                  from.sharded ? "-2" : "80");
   problem_abandon(call);
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(an_index_out_of_range_fails_every_rank_before_any_writes) {
@@ -349,7 +349,7 @@ static void disagree(member *self) {
   assert_fails(call_as(self, pattern, call), HETRA_ERROR_MISMATCH, about->words[0],
                about->words[1]);
   problem_abandon(call);
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(ranks_that_disagree_about_a_stage_are_shown_how) {
@@ -389,7 +389,7 @@ static void differ_in_a_parameter(member *self) {
   assert_fails(call_as(self, pattern, call), HETRA_ERROR_MISMATCH,
                "of gamma, eps, weight bias and scale factor");
   problem_destroy(call);
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(ranks_may_differ_in_their_parameters_unless_they_share_out_the_rows) {

@@ -29,7 +29,7 @@ static void strand_messages(member *self) {
   int32_t peer = 1 - self->rank;
   transfer pending[] = {begin_send(self, -1, UNBUFFERED, peer, 0), begin_receive(self, 1, peer, 1),
                         begin_receive(self, UNBUFFERED, HETRA_ANY_SOURCE, 2)};
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 1) suffer(self, kind);
   FOR_EACH (each, pending) {
     watch_future(each->future);
@@ -68,9 +68,9 @@ static void die_halfway_through_a_packet(member *self) {
   if (self->rank == 2) {
     atomic_fetch_add(&self->group->channel.segments[0]->inbox.reserved, UINT64_C(1) << 32);
   }
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 1) send_key(self, 4, 100, 0, 0);
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 2) _exit(0);
   if (self->rank == 0) receive_key(self, 4, 100, 1, 0);
 }
@@ -90,7 +90,7 @@ TEST(a_rank_that_stalls_while_writing_does_not_put_off_the_timeout) {
 
 static void send_to_the_dead(member *self) {
   if (self->rank == 0) send_key(self, 0, 1, 1, 0);
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 1) _exit(0);
   await_count(self->context, 1);
   hetra_view view = message(0, 1);
@@ -136,7 +136,7 @@ static void outlast_a_timeout(member *self) {
   hetra_message what = {sizeof what, &pending.view, 1 - self->rank, 5 + self->rank,
                         self->rank ? HETRA_NO_TIMEOUT : 0.2};
   assert_ok(hetra_group_set_timeout(self->group, 0.01));
-  meet(self);
+  plain_barrier(self);
   assert_ok(hetra_receive_async(self->group, &what, NULL, &pending.future));
   watch_future(pending.future);
   assert_fails(end_transfer(pending, -1), HETRA_ERROR_TIMEOUT,
@@ -186,19 +186,19 @@ TEST(a_message_that_a_failed_stream_skips_fails_its_future_and_its_peer) {
 static void abort_in_mid_transfer(member *self) {
   enum { LONG = 1 << 22 };
   transfer pending = self->rank ? begin_send(self, 1, LONG, 0, 0) : begin_receive(self, LONG, 1, 0);
-  meet(self);
+  plain_barrier(self);
   sleep_for(0.002);
   if (self->rank == 0) hetra_group_abort(self->group, NULL);
   (void)!hetra_future_synchronize(pending.future, HETRA_NO_TIMEOUT, NULL);
   hetra_future_release(pending.future);
   free(pending.view.data);  // which unmaps it
   for (int i = 0; i < 20; i++, sleep_for(1e-3)) (void)!hetra_group_status(self->group);
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(a_buffer_may_be_freed_as_soon_as_its_future_has_failed) {
   run_threads(2, abort_in_mid_transfer);
-  run_ranks((job){abort_in_mid_transfer, .hosts = "ab", .wiring = ERRATIC});
+  run_ranks((job){abort_in_mid_transfer, .hosts = "ab", .delivery = ERRATIC});
 }
 
 typedef struct inheritance {

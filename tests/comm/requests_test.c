@@ -79,7 +79,7 @@ static void post_many_and_match_in_reverse(member *self) {
     pending[i] = begin_receive(self, 1, 1, i * stride);
   }
   if (self->rank == 0) assert_in_range(comparisons(self, MANY), MANY, 2 * MANY);
-  meet(self);
+  plain_barrier(self);
   for (int32_t i = MANY - 1; i >= 0; i--) {
     if (self->rank == 0) assert_ok(end_transfer(pending[i], i));
     if (self->rank == 1) send_key(self, i, 1, 0, i * stride);
@@ -124,7 +124,7 @@ static void flood(member *self) {
     }
     assert_in_range(buffered, 1 << 20, 2 << 20);
   }
-  meet(self);
+  plain_barrier(self);
   for (int32_t i = 0; i < COUNT; i++) {
     if (self->rank == 0) receive_key(self, i, ELEMENTS, 1, 0);
     if (self->rank == 1) assert_ok(end_transfer(sends[i], i));
@@ -133,7 +133,7 @@ static void flood(member *self) {
 
 TEST(a_rank_keeps_at_most_two_mebibytes_that_a_peer_sent_unasked) {
   run_threads(2, flood);
-  run_ranks((job){flood, .hosts = "ab", .wiring = ERRATIC});
+  run_ranks((job){flood, .hosts = "ab", .delivery = ERRATIC});
 }
 
 static void write_past_an_idle_rank(member *self) {
@@ -142,7 +142,7 @@ static void write_past_an_idle_rank(member *self) {
   for (int32_t i = 0; self->rank == 0 && i < COUNT; i++) sends[i] = begin_send(self, i, 1, 1, 0);
   if (self->rank == 0) send_key(self, 7, UNBUFFERED, 2, 0);
   if (self->rank == 2) receive_key(self, 7, UNBUFFERED, 0, 0);
-  meet(self);
+  plain_barrier(self);
   for (int32_t i = 0; i < COUNT; i++) {
     if (self->rank == 0) assert_ok(end_transfer(sends[i], i));
     if (self->rank == 1) receive_key(self, i, 1, 0, 0);
@@ -151,27 +151,27 @@ static void write_past_an_idle_rank(member *self) {
 
 TEST(a_rank_that_is_not_receiving_holds_up_only_its_own_messages) {
   run_threads(3, write_past_an_idle_rank);
-  run_ranks((job){write_past_an_idle_rank, .hosts = "abc", .wiring = STUBBORN});
+  run_ranks((job){write_past_an_idle_rank, .hosts = "abc", .delivery = STUBBORN});
 }
 
 static void mix_named_and_wild(member *self) {
   int32_t sources[] = {1, HETRA_ANY_SOURCE, 1, 1, HETRA_ANY_SOURCE, HETRA_ANY_SOURCE, 1};
   transfer pending[COUNT_OF(sources)];
   for (int32_t first = 0; first < 2; first++) {
-    if (self->rank != first) meet(self);
+    if (self->rank != first) plain_barrier(self);
     for (int32_t i = 0; i < (int32_t)COUNT_OF(sources); i++) {
       int64_t count = i % 2 ? UNBUFFERED : 1;
       pending[i] =
           self->rank ? begin_send(self, i, count, 0, 0) : begin_receive(self, count, sources[i], 0);
     }
-    if (self->rank == first) meet(self);
+    if (self->rank == first) plain_barrier(self);
     FOR_EACH (each, pending) assert_ok(end_transfer(*each, (int32_t)(each - pending)));
   }
 }
 
 TEST(a_message_goes_to_the_oldest_receive_whether_that_names_its_source_or_not) {
   run_threads(2, mix_named_and_wild);
-  run_ranks((job){mix_named_and_wild, .hosts = "ab", .wiring = ERRATIC});
+  run_ranks((job){mix_named_and_wild, .hosts = "ab", .delivery = ERRATIC});
 }
 
 // ---- Random traffic
@@ -252,7 +252,7 @@ static void pass_random_traffic(member *self) {
       }
       free(c->data);
     }
-    meet(self);  // or a receive from any source could take a message of the next round
+    plain_barrier(self);  // or a receive from any source could take a message of the next round
   }
   hetra_stream_release(spare);
 }
@@ -287,24 +287,24 @@ static void leave_it_to_the_library(member *self) {
 
 TEST(messages_move_while_nobody_waits) {
   run_processes(2, leave_it_to_the_library);
-  for (wiring kind = PROMPT; kind <= LAZY; kind++) {
-    run_ranks((job){leave_it_to_the_library, .hosts = "ab", .wiring = kind});
+  for (delivery kind = PROMPT; kind <= LAZY; kind++) {
+    run_ranks((job){leave_it_to_the_library, .hosts = "ab", .delivery = kind});
   }
 }
 
 static _Thread_local bool is_a_rank;
-static hetra_status (*progress_wires)(void *context);
+static hetra_status (*progress_network)(void *context);
 
 static hetra_status progress_only_in_ranks(void *context) {
   assert_that(is_a_rank, "a thread of the library's has called the transport");
-  return progress_wires(context);
+  return progress_network(context);
 }
 
 static void keep_the_transport_to_the_rank(member *self) {
   is_a_rank = true;
-  hetra_transport transport = wires_transport(self->wires, self->rank);
-  if (self->rank == 0) progress_wires = transport.progress;
-  meet(self);
+  hetra_transport transport = mock_transport(self->network, self->rank);
+  if (self->rank == 0) progress_network = transport.progress;
+  plain_barrier(self);
   transport.progress = progress_only_in_ranks;
   transport.no_progress_thread = true;
   hetra_group_options options = {sizeof options, .host = self->rank ? "b" : "a"};
@@ -433,7 +433,7 @@ static void send_and_let_go(member *self) {
     hetra_tensor_release(filled(4));
     leave_group(self);
   }
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 0) return;
   hetra_tensor *tensor = filled(5);
   const hetra_view *view = hetra_tensor_view(tensor);

@@ -14,7 +14,7 @@ typedef struct trial {
 } trial;
 
 static hetra_status set_up(member *self) {
-  HETRA_TRY(form_group(self));
+  HETRA_TRY(create_group(self));
   hetra_group *reversed = NULL;
   HETRA_TRY(hetra_workspace_create(self->group, NULL, &self->workspace));
   HETRA_TRY(hetra_group_create_subgroup(self->group, 3, (int32_t[]){2, 1, 0}, NULL, &reversed));
@@ -45,16 +45,16 @@ static void return_descriptors(void) {
 static void attempt(member *self) {
   trial *t = self->context;
   trying("step %" PRId64 " of rank %d, as rank %d on %s", t->step, t->victim, self->rank,
-         self->wires ? self->job.hosts : "one host");
+         self->network ? self->job.hosts : "one host");
   // What a process sets up once is not part of a group.
   hetra_group *alone = NULL;
   assert_ok(hetra_group_create(NULL, &alone));
   assert_group_works(alone);
   hetra_group_release(alone);
-  int wired = self->wires ? HETRA_TRANSPORT_TAGS * (self->size - 1) : 0;
+  int wired = self->network ? HETRA_TRANSPORT_TAGS * (self->size - 1) : 0;
   int descriptors = count_entries("/proc/self/fd") - wired;
 
-  meet(self);
+  plain_barrier(self);
   if (self->rank == t->victim) hoard_descriptors(self, t->step);
   hetra_status status = set_up(self);
   if (self->rank == t->victim) {
@@ -64,8 +64,8 @@ static void attempt(member *self) {
   char message[2000];
   snprintf(message, sizeof message, "%s", hetra_error_message());
   // A rank that keeps its transport but does not poll it would hold up the others.
-  if (self->wires) leave_group(self);
-  meet(self);
+  if (self->network) leave_group(self);
+  plain_barrier(self);
   leave_group(self);
 
   // A failure in the barrier or after it may come too late for some ranks to notice.
@@ -111,8 +111,8 @@ TEST(a_limit_on_file_sizes_too_low_for_a_channel_is_an_error) {
 static void refuse_options(member *self) {
   int32_t victim = *(int32_t *)self->context;
   if (self->rank == victim) self->job.options.spin_seconds = -5;
-  meet(self);
-  assert_invalid(form_group(self), FORMATTED("rank %d could not join", victim), "spin_seconds");
+  plain_barrier(self);
+  assert_invalid(create_group(self), FORMATTED("rank %d could not join", victim), "spin_seconds");
 }
 
 static void refuse_later(member *self) {
@@ -122,7 +122,7 @@ static void refuse_later(member *self) {
   hetra_group *inner = NULL;
   assert_invalid(hetra_group_create_subgroup(self->group, 3, all, &options, &inner), culprit,
                  "timeout_seconds is -5");
-  meet(self);
+  plain_barrier(self);
   options.timeout_seconds = 0;
   assert_ok(hetra_group_create_subgroup(self->group, 3, all, &options, &inner));
   assert_group_works(inner);
@@ -133,7 +133,7 @@ static void refuse_later(member *self) {
   if (self->rank == victim) assert_invalid(status, "negative");
   if (self->rank != victim) assert_fails(status, HETRA_ERROR_MISMATCH, culprit, "refused");
   assert_null(workspace);
-  meet(self);
+  plain_barrier(self);
   hetra_group_release(inner);
   assert_group_works(self->group);
 }

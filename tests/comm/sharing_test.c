@@ -43,7 +43,7 @@ static void run_out_before_a_call(member *self) {
   hetra_stream *stream = new_stream();
   assert_ok(hetra_barrier(self->group, NULL));
   if (self->rank == 0) fill_behind(self, queue, stream);
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 0) {
     assert_ok(allocate_a_block());
   } else {

@@ -19,7 +19,7 @@ static void split_unevenly(member *self) {
   hetra_group *group = self->group;
   if (self->rank == 0) assert_invalid(hetra_group_split(group, -2, 0, NULL, &group), "color is -2");
   assert_ok(hetra_group_split(self->group, colors[self->rank], keys[self->rank], NULL, &group));
-  meet(self);
+  plain_barrier(self);
   leave_group(self);
   if (self->rank == 1) {
     assert_null(group);
@@ -52,7 +52,7 @@ static void split_twice(member *self) {
     }
     assert_members(self, across, (int32_t[]){rank % 4, rank % 4 + 4}, 2);
   }
-  meet(self);
+  plain_barrier(self);
   if (rank == 0) hetra_group_abort(halves, NULL);
   assert_int_equal(hetra_barrier(halves, NULL), half ? HETRA_OK : HETRA_ERROR_ABORTED);
   hetra_group *others[] = {twin, pairs, across, self->group};
@@ -64,8 +64,8 @@ static void split_twice(member *self) {
 TEST(nested_and_crossing_splits_share_neither_data_nor_failures) { run_processes(8, split_twice); }
 
 TEST(splits_may_lie_within_hosts_or_across_them) {
-  run_ranks((job){split_unevenly, .hosts = "aabbcc", .wiring = STUBBORN});
-  run_ranks((job){split_twice, .hosts = "aaaabbcb", .wiring = ERRATIC});
+  run_ranks((job){split_unevenly, .hosts = "aabbcc", .delivery = STUBBORN});
+  run_ranks((job){split_twice, .hosts = "aaaabbcb", .delivery = ERRATIC});
 }
 
 static bool is_set(void *flag) { return *(bool *)flag; }
@@ -83,13 +83,13 @@ static void inherit_options(member *self) {
     assert_int_equal(children[i]->channel.options.spin, HETRA_SECOND / 1024);
     assert_int_equal(children[i]->channel.options.numa_node, 0);
   }
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 0) {
     *(bool *)self->job.options.interrupt_context = true;
     FOR_EACH (child, children)
       assert_int_equal(hetra_barrier(*child, NULL), HETRA_ERROR_INTERRUPTED);
   }
-  meet(self);
+  plain_barrier(self);
   FOR_EACH (child, children) hetra_group_release(*child);
 }
 

@@ -1,4 +1,4 @@
-// Forming a group through a key-value store.
+// Bootstrapping a group through a key-value store.
 #include "support/store.h"
 
 #include <unistd.h>
@@ -48,17 +48,17 @@ static bool die_soon(void *polls) {
   return false;
 }
 
-static void crash_while_forming(member *self) {
+static void crash_during_bootstrap(member *self) {
   if (!(*(unsigned *)self->context >> self->rank & 1)) return;
   self->job.options.interrupt = die_soon;
   self->job.options.interrupt_context = &(int){0};
-  fail_at(__FILE__, __LINE__, "forming returned %d", form(self));
+  fail_at(__FILE__, __LINE__, "the bootstrap returned %d", form(self));
 }
 
-TEST(a_group_forms_after_any_of_its_ranks_died_forming_one_of_another_size) {
+TEST(a_group_is_created_after_any_of_its_ranks_died_creating_one_of_another_size) {
   store = store_create();
   for (unsigned present = 1; present < 7; present++) {
-    run_ranks((job){crash_while_forming, 3, true, true, .context = &present});
+    run_ranks((job){crash_during_bootstrap, 3, true, true, .context = &present});
     run(2 + (int32_t)present % 3, form_and_sum);
   }
 }
@@ -102,10 +102,10 @@ TEST(the_interrupt_hook_and_the_stores_failure_end_the_wait) {
 // Rank 0 hosts the store, which goes as soon as its call returns.
 static hetra_status form_in_rank_0s_store(member *self) {
   if (self->rank == 0) store_set_closed(&store, false);
-  meet(self);
+  plain_barrier(self);
   hetra_status status = form(self);
   if (self->rank == 0) store_set_closed(&store, true);
-  meet(self);
+  plain_barrier(self);
   return status;
 }
 
@@ -149,13 +149,14 @@ TEST(names_keep_apart_groups_that_form_in_one_store_at_once) {
   run(4, form_two_at_once);
 }
 
-static wires *network;
+static mock_network *network;
 static char sessions[3][64];
 
-static hetra_status connect_wires(void *context, const char *session, hetra_transport *transport) {
+static hetra_status connect_network(void *context, const char *session,
+                                    hetra_transport *transport) {
   assert_ptr_equal(context, store.context);
   snprintf(sessions[transport->rank], sizeof *sessions, "%s", session);
-  *transport = wires_transport(network, transport->rank);
+  *transport = mock_transport(network, transport->rank);
   return HETRA_OK;
 }
 
@@ -166,12 +167,12 @@ static void form_on_two_hosts(member *self) {
 
 TEST(only_ranks_that_span_hosts_connect_and_each_attempt_has_its_own_session) {
   store = store_create();
-  store.connect = connect_wires;
+  store.connect = connect_network;
   run(3, form_and_sum);
   char earlier[64] = "";
   FOR_EACH (session, sessions) assert_string_equal(*session, "");
   for (int attempt = 0; attempt < 2; attempt++) {
-    network = wires_create(3, PROMPT);
+    network = mock_network_create(3, PROMPT);
     run(3, form_on_two_hosts);
     FOR_EACH (session, sessions) assert_string_equal(*session, sessions[0]);
     assert_string_not_equal(sessions[0], earlier);

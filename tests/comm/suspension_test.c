@@ -33,12 +33,12 @@ static void wait_for_a_message(member *self) {
 
 static void wait_for_a_client(member *self) {
   arrive(self, 1);
-  assert_ok(form_group(self));
+  assert_ok(create_group(self));
 }
 
 static void wait_for_the_root(member *self) {
   arrive(self, 0);
-  assert_ok(form_group(self));
+  assert_ok(create_group(self));
 }
 
 static void call_as(member *self, int32_t index) {

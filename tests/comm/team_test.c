@@ -102,13 +102,14 @@ static void check_every_pattern_with_teams(member *self) {
     hetra_dtype dtype = arithmetic_dtypes[pattern % 3];
     check_with_teams(self, pattern,
                      (recipe){dtype, 131, 512, .algorithm = forced_algorithms[pattern % 2]});
-    check_with_teams(
-        self, pattern,
-        (recipe){dtype, 17, 4096, .sharded = true, .lender = pattern % 2 ? self->workspace : NULL});
+    check_with_teams(self, pattern,
+                     (recipe){dtype, 17, 4096, .sharded = true,
+                              .zero_copy = pattern % 2 ? self->workspace : NULL});
   }
   // Fewer rows than lanes.
-  check_with_teams(self, HETRA_PATTERN_ALL_REDUCE,
-                   (recipe){HETRA_F32, 1, 50001, .aliasing = IN_PLACE, .lender = self->workspace});
+  check_with_teams(
+      self, HETRA_PATTERN_ALL_REDUCE,
+      (recipe){HETRA_F32, 1, 50001, .aliasing = IN_PLACE, .zero_copy = self->workspace});
   check_with_teams(self, HETRA_PATTERN_RESIDUAL_RMS_NORM, (recipe){HETRA_F32, 1, 50001});
   check_with_teams(self, HETRA_PATTERN_RESIDUAL_RMS_NORM,
                    (recipe){HETRA_F32, 2, 50001, .sharded = true});
@@ -126,7 +127,7 @@ TEST(a_team_may_call_on_a_group_that_spans_hosts) {
   run_across_hosts(check_one_pattern_with_teams);
 }
 
-// ---- Meeting
+// ---- Joining
 
 enum { ROUNDS = SLOWED ? 100 : 400, CREW = 3 };
 
@@ -256,14 +257,14 @@ static void two_come_as_member_1(const teammate *self) {
   atomic_fetch_add(refusals, 1);
 }
 
-static void crowd_a_seat(member *self) {
+static void join_twice_at_one_index(member *self) {
   atomic_int refusals = 0;
   run_team(self, 3, two_come_as_member_1, &refusals);
   assert_int_equal(refusals, 1);
 }
 
 TEST(a_second_thread_with_the_same_index_is_refused_and_the_call_goes_on) {
-  run_threads(2, crowd_a_seat);
+  run_threads(2, join_twice_at_one_index);
 }
 
 // ---- Failing

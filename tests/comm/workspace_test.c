@@ -112,7 +112,7 @@ static void close_workspace(member *self) {
     assert_fails(sum_and_check(self->workspace, 10, 0), HETRA_ERROR_INVALID_STATE, "closed");
     assert_false(hetra_workspace_is_sufficient(self->workspace, 2, 0, 1, HETRA_F32));
   }
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(a_workspace_holds_its_group_until_it_is_closed) { run_threads(2, close_workspace); }
@@ -196,7 +196,8 @@ static void count_allocations(member *self) {
   }
   assert_true(warm > 0);
   assert_int_equal(allocation_count(), warm);
-  meet(self);  // a wait that sees a peer leave makes a message, and a thread's first allocates
+  plain_barrier(
+      self);  // a wait that sees a peer leave makes a message, and a thread's first allocates
   hetra_tensor_release(tensor);
   free(residual.data);
   free(gamma.data);

@@ -105,7 +105,7 @@ FAILS(int, pthread_key_create, (pthread_key_t *key, void (*end)(void *)), (key, 
       fault_strikes("pthread_key_create", ENOMEM), ENOMEM)
 FAILS(int, pthread_setspecific, (pthread_key_t key, const void *value), (key, value),
       fault_strikes("pthread_setspecific", ENOMEM), ENOMEM)
-// Not the library's, but how support/wires.c reaches another host.
+// Not the library's, but how support/mock_transport.c reaches another host.
 FAILS(ssize_t, send, (int file, const void *data, size_t size, int flags), (file, data, size, flags),
       fault_strikes("send", ENETDOWN), -1)
 // clang-format on

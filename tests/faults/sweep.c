@@ -45,7 +45,7 @@ static bool is_rehearsal;
 // Of this run.
 static const scenario *subject;
 static trial *run;
-static wires *second_wires;
+static mock_network *second_network;
 
 static _Thread_local member *actor;
 
@@ -155,21 +155,21 @@ static bool stops_waiting_for_frees(void *unused) {
 }
 
 static hetra_status act(member *self, fault *danger) {
-  if (self->size > 1) meet(self);
+  if (self->size > 1) plain_barrier(self);
   if (subject->size && !subject->bootstraps) {
     join_group(self);
-    meet(self);
+    plain_barrier(self);
   }
   double start = wall_seconds();
   expose_to(danger);
   hetra_status status = subject->play(self);
   // Bad news is on offer for a limited time, which a rank on a busy machine may miss.
-  bool was_slow = wall_seconds() - start >= hetra_seconds(hetra_grace);
+  bool was_slow = wall_seconds() - start >= hetra_seconds(hetra_bootstrap_grace);
   if (status != HETRA_OK && (was_slow || PEEK(danger->gags))) run->excuses_waiting = true;
-  if (subject->holds_on) meet(self);
+  if (subject->holds_on) plain_barrier(self);
   leave_group(self);
   expose_to(NULL);
-  if (self->size > 1) meet(self);
+  if (self->size > 1) plain_barrier(self);
   return status;
 }
 
@@ -180,7 +180,7 @@ static void take_part(member *self) {
     run->failed_ranks++;
   POKE(run->fault.manner, HARMLESS);
   run->excuses_waiting = false;
-  if (self->wires) self->wires = second_wires;
+  if (self->network) self->network = second_network;
   assert_ok(act(self, &harmless));
   if (subject->processes) check_for_leaks(self->rank);
 }
@@ -191,11 +191,11 @@ static void perform(void *chosen) {
   alarm(TIMEOUT_SECONDS);
   hetra_memory_set_interrupt(stops_waiting_for_frees, NULL);
   if (subject->prepare) subject->prepare();
-  if (subject->hosts) second_wires = wires_create(subject->size, PROMPT);
+  if (subject->hosts) second_network = mock_network_create(subject->size, PROMPT);
   run_ranks((job){take_part, subject->size ? subject->size : 1, subject->processes,
                   .ungrouped = true, .hosts = subject->hosts,
                   .options = {.spin_seconds = HETRA_NO_SPIN, .interrupt = is_excused}});
-  if (second_wires) wires_keep_only(second_wires, -1);
+  if (second_network) mock_network_keep_only(second_network, -1);
   if (!subject->processes) check_for_leaks(0);
   _exit(0);
 }

@@ -264,7 +264,7 @@ static void reduce_behind_a_future(member *self) {
   hetra_stream *stream = new_stream();
   hetra_tensor *sum = new_tensor(1000);
   assert_ok(hetra_fill(self->rank + 1, hetra_tensor_view(sum), stream));
-  if (self->rank == 1) meet(self);
+  if (self->rank == 1) plain_barrier(self);
   assert_ok(all_reduce(self->workspace, *hetra_tensor_view(sum), stream));
   hetra_future *future = record(sum, stream);
   hetra_tensor_release(sum);
@@ -272,7 +272,7 @@ static void reduce_behind_a_future(member *self) {
   leave_group(self);
   if (self->rank == 0) {
     assert_false(is_done(future));
-    meet(self);
+    plain_barrier(self);
   }
   assert_ok(hetra_future_synchronize(future, HETRA_NO_TIMEOUT, &sum));
   assert_true(floats_of(sum)[999] == 3);
@@ -285,13 +285,13 @@ TEST(a_collective_gives_a_future_that_outlives_its_stream_and_group) {
 
 static void outlive_a_peer(member *self) {
   if (self->rank == 1) {
-    meet(self);
+    plain_barrier(self);
     _exit(0);
   }
   hetra_stream *stream = new_stream();
   assert_ok(hetra_barrier(self->group, stream));
   hetra_future *future = record(NULL, stream);
-  meet(self);
+  plain_barrier(self);
   assert_fails(hetra_future_synchronize(future, 30, NULL), HETRA_ERROR_PEER_DIED, "rank 1 died");
   hetra_future_release(future);
   hetra_stream_release(stream);

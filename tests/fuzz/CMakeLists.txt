@@ -17,7 +17,7 @@ endforeach()
 target_link_libraries(fuzz_replay_test PRIVATE hetra_fuzz_targets)
 target_compile_definitions(fuzz_replay_test PRIVATE FUZZ_CASES="${CMAKE_CURRENT_SOURCE_DIR}/cases")
 
-add_executable(hetra-fuzz EXCLUDE_FROM_ALL fuzzer.c ../support/callers.c ../support/fault.c
+add_executable(hetra-fuzz EXCLUDE_FROM_ALL fuzzer.c ../support/mock_peer.c ../support/fault.c
   ../support/test.c)
 target_link_libraries(hetra-fuzz PRIVATE hetra_fuzz_targets)
 target_link_options(hetra-fuzz PRIVATE -fsanitize=fuzzer)

@@ -46,9 +46,9 @@ int32_t __wrap_hetra_poll(const int *descriptors, int32_t count, int64_t limit) 
   }
 }
 
-bool __wrap_hetra_wait(hetra_eventcount *bell, hetra_condition condition, void *context,
+bool __wrap_hetra_wait(hetra_eventcount *count, hetra_condition condition, void *context,
                        int64_t spin, int64_t limit) {
-  if (!stage.move) return __real_hetra_wait(bell, condition, context, spin, limit);
+  if (!stage.move) return __real_hetra_wait(count, condition, context, spin, limit);
   while (!condition(context)) {
     if (!peers_move_within(limit)) return false;
   }

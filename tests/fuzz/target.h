@@ -24,7 +24,7 @@ typedef struct fuzz_target {
 // clang-format off
 #define FUZZ_TARGETS(X) \
   X(environment) X(device) X(dtype) X(json) X(dlpack) X(random_state) X(group_id) X(event_handle) \
-  X(system_files) X(host) X(guest) X(frames) X(llama_config) X(llama_weights)
+  X(system_files) X(bootstrap_root) X(bootstrap_client) X(frames) X(llama_config) X(llama_weights)
 // clang-format on
 
 #define DECLARE_TARGET(name) extern const fuzz_target name##_target;

@@ -221,7 +221,7 @@ static void compile_short_of_memory(member *self) {
          plan->rank);
   assert_that(status != HETRA_ERROR_TIMEOUT, "it was left waiting: %s", hetra_error_message());
   if (status != HETRA_OK) assert_contains(hetra_error_message(), "memory");
-  meet(self);
+  plain_barrier(self);
   assert_true(plan->happened || status == HETRA_OK);
   if (graph) assert_gives(graph, 1, 4);
   hetra_graph_release(graph);

@@ -42,7 +42,7 @@ static void fail_before_sending(member *self) {
   if (self->rank == 0) NODE(b, "take", RECEIVE, {0}, {y}, .peer = 1);
   if (self->rank != 0) NODE(b, "keep", COPY, {half}, {y});
   hetra_graph *graph = compile(b);
-  meet(self);
+  plain_barrier(self);
   trial run = {0};
   // Rank 2 is outside the graph, waiting in a call of its own.
   hetra_status status =
@@ -50,7 +50,7 @@ static void fail_before_sending(member *self) {
   if (status == HETRA_OK) status = finish(&run);
   assert_fails(status, self->rank == 1 ? HETRA_ERROR_SYSTEM : HETRA_ERROR_ABORTED, "\"faulty\"",
                "on fire", self->rank == 1 ? "node" : "rank 1");
-  meet(self);
+  plain_barrier(self);
   assert_fails(try_start(&run, graph, 1, 1, NULL), HETRA_ERROR_ABORTED, "rank 1", "\"faulty\"");
   hetra_graph_release(graph);
 }
@@ -72,7 +72,7 @@ static void follow_failed_stream(member *self) {
   probe work = {0};
   hetra_graph *graph =
       compile_with(sketch_ring(self->group, &work), (hetra_graph_options){.no_overlap = mode & 1});
-  meet(self);
+  plain_barrier(self);
   gate closed = 0;
   hetra_stream *stream = self->rank ? NULL : failed_stream(mode & 2 ? &closed : NULL);
   trial run = {0};
@@ -187,14 +187,14 @@ TEST(a_peers_death_fails_the_runs_that_need_it_and_spares_finished_ones) {
 
 static void lose_interest(member *self) {
   hetra_graph *graph = compile(sketch_ring(self->group, NULL));
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 0) {
     trial run;
     start(&run, graph, 1, NULL);
     assert_fails(finish(&run), HETRA_ERROR_PEER_LEFT, "node \"", "rank 1");
   }
   hetra_graph_release(graph);
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(a_peer_that_releases_its_graph_is_not_waited_for) { run_threads(2, lose_interest); }

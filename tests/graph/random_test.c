@@ -395,7 +395,7 @@ static void play_once(member *self, const plan *p, uint32_t overlapping) {
       compile_with(build(p, self, actors),
                    (hetra_graph_options){.max_in_flight = pick(&from, 4),
                                          .no_overlap = !(overlapping >> self->rank & 1)});
-  meet(self);
+  plain_barrier(self);
   hetra_stream *streams[] = {NULL, new_stream(), new_stream()};
   attempt *attempts = allocate(RUNS, sizeof *attempts);
   for (int32_t run = 0; run < RUNS; run++) {
@@ -406,7 +406,7 @@ static void play_once(member *self, const plan *p, uint32_t overlapping) {
   for (int32_t run = RUNS - 1; run >= 0; run--) check(p, self->rank, run, &attempts[run]);
   free(attempts);
   FOR_EACH (stream, streams) hetra_stream_release(*stream);
-  meet(self);
+  plain_barrier(self);
 }
 
 static void play(member *self) {
@@ -422,7 +422,7 @@ static void play(member *self) {
   double deadline = wall_seconds() + (aborts && self->job.hosts ? TIMEOUT_SECONDS : 0);
   while (hetra_group_status(self->group) == HETRA_OK && wall_seconds() < deadline) sleep_for(1e-3);
   assert_int_equal(hetra_group_status(self->group), aborts ? HETRA_ERROR_ABORTED : HETRA_OK);
-  meet(self);
+  plain_barrier(self);
 }
 
 static void try_plans(flavour kind) {
@@ -430,7 +430,7 @@ static void try_plans(flavour kind) {
     plan *p = plan_create((uint64_t)number, kind);
     const char *hosts = kind.spread ? &"abab"[MOST_RANKS - p->ranks] : NULL;
     run_ranks((job){play, p->ranks, kind.processes, .options.timeout_seconds = TIMEOUT_SECONDS,
-                    .context = p, .hosts = hosts, .wiring = (wiring)(number % (STUBBORN + 1))});
+                    .context = p, .hosts = hosts, .delivery = (delivery)(number % (STUBBORN + 1))});
     plan_destroy(p);
   }
 }

@@ -62,13 +62,13 @@ static void run_warm(member *self) {
   int warm_up = info_of(graph).streams ? 500 : 1;
   for (int i = 0; i < warm_up + 500; i++) {
     if (i == warm_up) {
-      meet(self);
+      plain_barrier(self);
       before = allocation_count();
     }
     assert_gives(graph, 1, 4);
   }
   assert_int_equal(allocation_count(), before);
-  meet(self);
+  plain_barrier(self);
   hetra_graph_release(graph);
 }
 

@@ -253,7 +253,7 @@ static void meddle_from_a_child(member *self) {
   });
   assert_group_works(self->group);
   assert_ok(hetra_group_status(self->group));
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(a_child_cannot_use_or_disturb_an_inherited_group_but_can_form_its_own) {
@@ -262,7 +262,7 @@ TEST(a_child_cannot_use_or_disturb_an_inherited_group_but_can_form_its_own) {
 
 static void die_leaving_a_child(member *self) {
   atomic_int *stage = self->context;
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 1) {
     if (fork() == 0) await_count(stage, 1);
     _exit(0);

@@ -3,23 +3,23 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "support/census.h"
-#include "support/medley.h"
+#include "support/leak_check.h"
+#include "support/random_mix.h"
 #include "support/streams.h"
 
 typedef struct shift {
   int32_t percent;  // of all the collectives
   int32_t ranks;
   const char *hosts;
-  wiring wiring;
+  delivery delivery;
   int32_t team;
   double spin_seconds;
 
   uint64_t theme;
   int64_t quota;
-  void (*plant)(medley *self);  // a fault for the checks to find, before each batch
-  int64_t done;                 // this and the rises are rank 0's
-  census rises;
+  void (*plant)(random_mix *self);  // a fault for the checks to find, before each batch
+  int64_t done;                     // this and the rises are rank 0's
+  resource_usage rises;
 } shift;
 
 static const shift shifts[] = {
@@ -38,7 +38,7 @@ static const shift shifts[] = {
 enum { LARGE_ONE_IN = 100, BATCHES_PER_SPLIT = 200 };
 
 // Forms, uses and releases a group of some of the ranks.
-static void play_apart(medley *whole) {
+static void play_apart(random_mix *whole) {
   const member *self = whole->owner;
   uint64_t colors = random_bits(&whole->shared);
   member part = {0};
@@ -47,16 +47,16 @@ static void play_apart(medley *whole) {
   assert_ok(hetra_workspace_create(part.group, NULL, &part.workspace));
   part.rank = hetra_group_rank(part.group);
   part.size = hetra_group_size(part.group);
-  medley music = medley_begin(&part, colors, LARGE_ONE_IN);
-  medley_perform(&music);
+  random_mix music = random_mix_begin(&part, colors, LARGE_ONE_IN);
+  random_mix_run_and_check(&music);
   leave_group(&part);
 }
 
-static void play_until(medley *music, int64_t collectives) {
+static void play_until(random_mix *music, int64_t collectives) {
   const shift *plan = music->owner->context;
   while (music->collectives < collectives) {
     if (plan->plant) plan->plant(music);
-    medley_perform(music);
+    random_mix_run_and_check(music);
     if (random_between(&music->shared, 1, BATCHES_PER_SPLIT) == 1) play_apart(music);
   }
   assert_ok(hetra_barrier(music->owner->group, NULL));  // the peers have freed their buffers too
@@ -64,38 +64,38 @@ static void play_until(medley *music, int64_t collectives) {
 
 // Starts all that starts on first use: the stream's worker, the team's lanes, the buffers'
 // mappings.
-static void warm_up(medley *music) {
+static void warm_up(random_mix *music) {
   member *self = music->owner;
   assert_ok(hetra_barrier(self->group, music->spare_stream));
   assert_ok(hetra_stream_synchronize(music->spare_stream));
   hetra_tensor *spacer;  // so that one mapping reaches further than any batch will
   assert_ok(hetra_workspace_allocate(self->workspace, HETRA_U8, 1, &(int64_t){32 << 20}, &spacer));
   check_pattern(self, HETRA_PATTERN_ALL_REDUCE,
-                (recipe){HETRA_F32, 16, SLOWED ? 16 : 2560, .lender = self->workspace});
+                (recipe){HETRA_F32, 16, SLOWED ? 16 : 2560, .zero_copy = self->workspace});
   hetra_tensor_release(spacer);
   play_apart(music);
 }
 
 // For what fills up to a fixed size: the peers' slots and ports, a stream's queue, the C library's
 // caches. It is the same however long the run.
-static census allowance_for(int32_t ranks) {
-  return (census){.mappings = 8,
-                  .heap = 256 << 10,
-                  .private_memory = 1 << 20,
-                  .shared_memory = (int64_t)ranks * (3 << 20)};
+static resource_usage allowance_for(int32_t ranks) {
+  return (resource_usage){.mappings = 8,
+                          .heap = 256 << 10,
+                          .private_memory = 1 << 20,
+                          .shared_memory = (int64_t)ranks * (3 << 20)};
 }
 
 static void work(member *self) {
   shift *plan = self->context;
   if (plan->team) assert_ok(hetra_group_start_team(self->group, plan->team));
-  medley music = medley_begin(self, plan->theme, LARGE_ONE_IN);
+  random_mix music = random_mix_begin(self, plan->theme, LARGE_ONE_IN);
   music.spare_stream = new_stream();
   warm_up(&music);
   play_until(&music, plan->quota / 10);
-  census before = take_census();
+  resource_usage before = measure_usage();
   play_until(&music, plan->quota);
-  trying("the census of rank %d of %d", self->rank, self->size);
-  census rises = assert_flat(before, allowance_for(self->size));
+  trying("the resource_usage of rank %d of %d", self->rank, self->size);
+  resource_usage rises = assert_no_leak(before, allowance_for(self->size));
   if (self->rank == 0) plan->rises = rises;
   if (self->rank == 0) plan->done = music.collectives;
   hetra_stream_release(music.spare_stream);
@@ -105,7 +105,7 @@ static void run_shift(void *argument) {
   shift *plan = argument;
   run_ranks((job){work, plan->ranks, .processes = true,
                   .options = {.timeout_seconds = 60, .spin_seconds = plan->spin_seconds},
-                  .context = plan, .hosts = plan->hosts, .wiring = plan->wiring});
+                  .context = plan, .hosts = plan->hosts, .delivery = plan->delivery});
 }
 
 TEST(mixed_collectives_are_right_and_memory_is_flat) {
@@ -131,22 +131,22 @@ TEST(mixed_collectives_are_right_and_memory_is_flat) {
 
 // ---- The checks can fail
 
-static void contribute_other_data(medley *self) {
+static void contribute_other_data(random_mix *self) {
   self->salt += self->owner->rank;
   self->no_shards = true;  // or the library would find the other gamma first
 }
 
-static void leak_a_descriptor(medley *self) { assert_true(dup(self->owner->rank) >= 0); }
-static void leak_heap(medley *self) { allocate((size_t)self->owner->size, 16 << 10); }
+static void leak_a_descriptor(random_mix *self) { assert_true(dup(self->owner->rank) >= 0); }
+static void leak_heap(random_mix *self) { allocate((size_t)self->owner->size, 16 << 10); }
 
 static void *idle(void *unused) {
   pause();
   return unused;
 }
 
-static void leak_a_thread(medley *self) { start_thread(idle, self); }
+static void leak_a_thread(random_mix *self) { start_thread(idle, self); }
 
-static void leak_a_mapping(medley *self) { shared_zeroed((size_t)self->owner->size); }
+static void leak_a_mapping(random_mix *self) { shared_zeroed((size_t)self->owner->size); }
 
 // Each batch touches more of one mapping.
 static void touch_more(int sharing) {
@@ -158,10 +158,10 @@ static void touch_more(int sharing) {
   next += STRIDE;
 }
 
-static void touch_private_memory(medley *self) { (void)self, touch_more(MAP_PRIVATE); }
-static void touch_shared_memory(medley *self) { (void)self, touch_more(MAP_SHARED); }
+static void touch_private_memory(random_mix *self) { (void)self, touch_more(MAP_PRIVATE); }
+static void touch_shared_memory(random_mix *self) { (void)self, touch_more(MAP_SHARED); }
 
-static void assert_found(void (*plant)(medley *self), const char *words) {
+static void assert_found(void (*plant)(random_mix *self), const char *words) {
   assert_check_fails(run_shift, &(shift){.ranks = 2, .quota = 300, .plant = plant}, words);
 }
 

@@ -5,8 +5,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "support/census.h"
-#include "support/medley.h"
+#include "support/leak_check.h"
+#include "support/random_mix.h"
 #include "support/streams.h"
 
 enum { LARGEST_GROUP = 5, BATCHES = 2 };
@@ -91,20 +91,20 @@ static hetra_status note(const member *self, hetra_status status) {
 static hetra_status play(member *self, hetra_stream *stream) {
   const soak_round *r = self->context;
   enter(self, BOOTSTRAP, 0);
-  HETRA_TRY(note(self, form_group(self)));
+  HETRA_TRY(note(self, create_group(self)));
   HETRA_TRY(note(self, hetra_workspace_create(self->group, NULL, &self->workspace)));
   if (r->team) HETRA_TRY(note(self, hetra_group_start_team(self->group, r->team)));
-  medley music = medley_begin(self, (uint64_t)r->number, SLOWED ? 50 : 16);
+  random_mix music = random_mix_begin(self, (uint64_t)r->number, SLOWED ? 50 : 16);
   music.spare_stream = stream;
   // A message that times out names its peer, who may only be waiting for the victim in turn.
   music.no_messages = needs_timeout(r);
   for (int32_t batch = 0; batch < BATCHES; batch++) {
     enter(self, BETWEEN_CALLS, batch);
-    medley_prepare(&music);
+    random_mix_prepare(&music);
     enter(self, CALLING, batch);
-    hetra_status status = note(self, medley_play(&music));
+    hetra_status status = note(self, random_mix_run(&music));
     enter(self, BETWEEN_CALLS, batch);
-    medley_check(&music);
+    random_mix_check(&music);
     HETRA_TRY(status);
   }
   enter(self, CALLING, BATCHES);
@@ -122,18 +122,18 @@ static void regroup(const member *old) {
 }
 
 // A stream's worker ends, and lets go of the group, a moment after the stream is released.
-static bool is_settled(census before) {
+static bool is_settled(resource_usage before) {
   return count_entries("/proc/self/task") <= before.threads &&
          count_entries("/proc/self/fd") <= before.descriptors && !mapped_memfd_bytes();
 }
 
-static void assert_all_is_returned(census before) {
+static void assert_all_is_returned(resource_usage before) {
   before.threads += SANITIZED;  // ThreadSanitizer starts one with the first of ours
   for (double deadline = wall_seconds() + 20; !is_settled(before) && wall_seconds() < deadline;)
     sleep_for(1e-3);
-  assert_flat(
+  assert_no_leak(
       before,
-      (census){
+      (resource_usage){
           .mappings = 16, .heap = 256 << 10, .private_memory = 2 << 20, .shared_memory = 64 << 10});
   assert_int_equal(mapped_memfd_bytes(), 0);
 }
@@ -145,18 +145,18 @@ static void take_part(member *self) {
   if (is_victim) assert_int_equal(setpgid(0, 0), 0);
   self->job.options.interrupt = show_life;
   self->job.options.interrupt_context = &r->outcomes[self->rank];
-  census before = take_census();
-  if (self->wires) before.descriptors -= (self->size - 1) * HETRA_TRANSPORT_TAGS;
+  resource_usage before = measure_usage();
+  if (self->network) before.descriptors -= (self->size - 1) * HETRA_TRANSPORT_TAGS;
   hetra_stream *stream = new_stream();
   show_life(&r->outcomes[self->rank]);
-  meet(self);
+  plain_barrier(self);
   (void)!play(self, stream);
   enter(self, LEAVING, 0);
   leave_group(self);
   hetra_stream_release(stream);
   enter(self, GONE, 0);
   is_victim ? await_count(&r->resumed, 1) : regroup(self);
-  trying("the census of rank %d", self->rank);
+  trying("the resource_usage of rank %d", self->rank);
   assert_all_is_returned(before);
 }
 
@@ -296,7 +296,7 @@ static double draw_seconds(generator *random, int64_t least_microseconds, int64_
 
 static void draw_round(soak_round *r, int64_t number) {
   static const char *const layouts[] = {"ab", "abc", "aab", "abab", "aabb", "abbb"};
-  static const wiring wirings[] = {PROMPT, ERRATIC, LAZY};
+  static const delivery wirings[] = {PROMPT, ERRATIC, LAZY};
   static const fault_kind faults[] = {KILL, SHORT_PAUSE, KILL, LONG_PAUSE};
   static const phase aims[] = {BOOTSTRAP, CALLING, LEAVING, CALLING, BOOTSTRAP, CALLING, CALLING};
   generator random = seeded(~(uint64_t)number << 32);
@@ -309,7 +309,7 @@ static void draw_round(soak_round *r, int64_t number) {
   if (random_between(&random, 0, 2) == 0) {
     r->job.hosts = layouts[random_between(&random, 0, COUNT_OF(layouts) - 1)];
     r->job.size = (int32_t)strlen(r->job.hosts);
-    r->job.wiring = wirings[random_between(&random, 0, COUNT_OF(wirings) - 1)];
+    r->job.delivery = wirings[random_between(&random, 0, COUNT_OF(wirings) - 1)];
   }
   r->team = random_between(&random, 0, 3) ? 0 : 2;
   r->victim = (int32_t)random_between(&random, 0, r->job.size - 1);

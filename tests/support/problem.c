@@ -112,12 +112,13 @@ static void mix(problem *self, int32_t rank, int32_t size) {
   self->fusion.moe = &self->mixture->moe;
 }
 
-static void lend_input(problem *self) {
-  assert_ok(hetra_workspace_allocate(self->recipe.lender, HETRA_U8, 1,
-                                     (int64_t[]){(int64_t)self->input.size}, &self->loan));
-  self->unlent = self->input.view.data;
-  self->input.view.data =
-      memcpy(hetra_view_address(hetra_tensor_view(self->loan)), self->unlent, self->input.size);
+static void move_input_to_workspace(problem *self) {
+  assert_ok(hetra_workspace_allocate(self->recipe.zero_copy, HETRA_U8, 1,
+                                     (int64_t[]){(int64_t)self->input.size},
+                                     &self->zero_copy_input));
+  self->private_input = self->input.view.data;
+  self->input.view.data = memcpy(hetra_view_address(hetra_tensor_view(self->zero_copy_input)),
+                                 self->private_input, self->input.size);
 }
 
 static void solve(problem *self, int32_t size) {
@@ -167,7 +168,7 @@ problem *problem_create(recipe from, int32_t rank, int32_t size) {
          "%s%s, format %d, %" PRId64 " experts",
          hetra_dtype_name(from.dtype), from.tokens, from.hidden, rank, size, from.algorithm,
          from.layout, from.filling, from.aliasing, from.variant, from.sharded ? ", sharded" : "",
-         from.lender ? ", lent" : "", from.quant.format, from.experts);
+         from.zero_copy ? ", zero-copy" : "", from.quant.format, from.experts);
   problem *self = allocate(1, sizeof *self);
   self->recipe = from;
   self->first_owned = from.sharded ? rank * from.tokens / size : 0;
@@ -192,7 +193,8 @@ problem *problem_create(recipe from, int32_t rank, int32_t size) {
         quantizer_create(from.quant, from.tokens, from.hidden, from.layout % LAYOUT_COUNT);
     self->fusion.quant = &self->quantizer->quant;
   }
-  if (from.lender && !EMULATED) lend_input(self);  // qemu cannot map workspace buffers
+  if (from.zero_copy && !EMULATED)
+    move_input_to_workspace(self);  // qemu cannot map workspace buffers
   draw_values(self, size, &common);
   if (from.experts) mix(self, rank, size);
   solve(self, size);
@@ -204,9 +206,9 @@ problem *problem_create(recipe from, int32_t rank, int32_t size) {
 }
 
 void problem_destroy(problem *self) {
-  if (self->loan)
-    self->input.view.data = memcpy(self->unlent, self->input.view.data, self->input.size);
-  hetra_tensor_release(self->loan);
+  if (self->zero_copy_input)
+    self->input.view.data = memcpy(self->private_input, self->input.view.data, self->input.size);
+  hetra_tensor_release(self->zero_copy_input);
   if (self->quantizer) quantizer_destroy(self->quantizer);
   if (self->mixture) mixture_destroy(self->mixture);
   buffer_destroy(&self->input);

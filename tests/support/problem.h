@@ -42,7 +42,7 @@ typedef struct recipe {
   hetra_quant quant;  // as quantizer_create takes it; none if it has no format
   int64_t experts;    // of a token, if there is a MoE stage
   bool mapped;
-  hetra_workspace *lender;  // the input is a view into one of its buffers
+  hetra_workspace *zero_copy;  // the input is a view into one of its buffers
 } recipe;
 
 // Adds the stages that the pattern needs. The variant chooses among their options.
@@ -58,8 +58,8 @@ typedef struct problem {
   int64_t first_owned, owned;  // the residuals' rows
   quantizer *quantizer;        // each NULL unless the recipe asks for it
   mixture *mixture;
-  hetra_tensor *loan;
-  void *unlent;  // the input's own memory, meanwhile
+  hetra_tensor *zero_copy_input;
+  void *private_input;  // the input's own memory, meanwhile
   buffer input, residual_in, gamma;
   buffer *output, *residual_out, *norm_out;  // each an input or one of `spare`
   buffer spare[3];

@@ -5,16 +5,16 @@
 #include "comm/bootstrap/protocol.h"
 #include "comm/group/group.h"
 
-hetra_status form_group(member *self) {
+hetra_status create_group(member *self) {
   hetra_group_options options = self->job.options;
-  if (!self->wires) {
+  if (!self->network) {
     return hetra_group_create_with_id(&self->id, self->rank, self->size, &options, &self->group);
   }
   const char host[] = {self->job.hosts[self->rank], 0};
   options.host = host;
   // Each host would take the machine's CPUs for its own.
   if (options.spin_seconds == 0) options.spin_seconds = HETRA_NO_SPIN;
-  hetra_transport transport = wires_transport(self->wires, self->rank);
+  hetra_transport transport = mock_transport(self->network, self->rank);
   return hetra_group_create_with_transport(&transport, &options, &self->group);
 }
 
@@ -24,7 +24,7 @@ void join_group(member *self) {
   double timeout = self->job.options.timeout_seconds;
   bool deferred = timeout > 0 && self->size > 1;
   if (deferred) self->job.options.timeout_seconds = 60;
-  assert_ok(form_group(self));
+  assert_ok(create_group(self));
   assert_ok(hetra_workspace_create(self->group, NULL, &self->workspace));
   self->job.options.timeout_seconds = timeout;
   if (deferred) assert_ok(hetra_group_set_timeout(self->group, timeout));
@@ -40,10 +40,10 @@ void leave_group(member *self) {
 static void play(void *argument) {
   member *self = argument;
   trying("rank %d of %d", self->rank, self->size);
-  if (self->wires && self->job.processes) wires_keep_only(self->wires, self->rank);
+  if (self->network && self->job.processes) mock_network_keep_only(self->network, self->rank);
   if (!self->job.ungrouped) {
     join_group(self);
-    meet(self);  // so that a body that breaks the group cannot fail a slower rank's set-up
+    plain_barrier(self);  // so that a body that breaks the group cannot fail a slower rank's set-up
   }
   self->job.body(self);
   leave_group(self);
@@ -58,7 +58,7 @@ member *start_ranks(job plan) {
   plan.options.struct_size = sizeof plan.options;
   if (plan.hosts) plan.size = (int32_t)strlen(plan.hosts);
   member common = {.size = plan.size,
-                   .wires = plan.hosts ? wires_create(plan.size, plan.wiring) : NULL,
+                   .network = plan.hosts ? mock_network_create(plan.size, plan.delivery) : NULL,
                    .context = plan.context,
                    .job = plan,
                    .arrivals = shared_zeroed(sizeof(atomic_int))};
@@ -81,7 +81,7 @@ member *start_ranks(job plan) {
       self->thread = start_thread(play_in_thread, self);
     }
   }
-  if (common.wires && plan.processes) wires_keep_only(common.wires, -1);
+  if (common.network && plan.processes) mock_network_keep_only(common.network, -1);
   return members;
 }
 
@@ -97,7 +97,7 @@ void finish_ranks(member *members) {
     if (!each->job.processes) join_thread(each->thread);
     if (each->process > 0) assert_process_succeeds(each->process);
   }
-  if (members->wires) wires_keep_only(members->wires, -1);
+  if (members->network) mock_network_keep_only(members->network, -1);
   for (member *each = members; each < end; each++) {
     if (each->process < 0) kill_and_reap(-each->process);
     each->size = 0;
@@ -115,19 +115,19 @@ void run_processes(int32_t size, void (*body)(member *self)) {
 }
 
 void run_across_hosts(void (*body)(member *self)) {
-  run_ranks((job){body, .hosts = "abab", .wiring = ERRATIC});
-  run_ranks((job){body, .hosts = "ab", .wiring = STUBBORN});
+  run_ranks((job){body, .hosts = "abab", .delivery = ERRATIC});
+  run_ranks((job){body, .hosts = "ab", .delivery = STUBBORN});
   if (SANITIZED) return;
   run_ranks((job){body, .hosts = "aabb"});
   run_ranks((job){body, .hosts = "abb"});
 }
 
-void meet(member *self) {
+void plain_barrier(member *self) {
   atomic_fetch_add(self->arrivals, 1);
-  await_count(self->arrivals, ++self->meetings * self->size);
+  await_count(self->arrivals, ++self->barriers * self->size);
 }
 
-void await_latecomers(void) { hetra_grace = 60 * HETRA_SECOND; }
+void await_latecomers(void) { hetra_bootstrap_grace = 60 * HETRA_SECOND; }
 
 void time_out_after(member *self, double seconds, int32_t absent) {
   hetra_channel *channel = &self->group->channel;

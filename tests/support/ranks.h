@@ -2,10 +2,10 @@
 #ifndef HETRA_TESTS_RANKS_H
 #define HETRA_TESTS_RANKS_H
 
+#include "support/mock_transport.h"
 #include "support/problem.h"
 #include "support/system.h"
 #include "support/test.h"
-#include "support/wires.h"
 
 typedef struct member member;
 
@@ -14,13 +14,14 @@ typedef struct job {
   void (*body)(member *self);
   int32_t size;
   bool processes;               // threads otherwise, between which ThreadSanitizer can see races
-  bool ungrouped;               // the body forms its own group
+  bool ungrouped;               // the body creates its own group
   hetra_group_options options;  // its struct_size is filled in
   void *context;                // from shared_zeroed, if processes write to it
   const char *id_name;          // a fresh id otherwise
-  // A letter for each rank, such as "aabb", that names its host. The ranks then meet over `wires`.
+  // A letter for each rank, such as "aabb", that names its host. The ranks then bootstrap over
+  // `network`.
   const char *hosts;
-  wiring wiring;
+  delivery delivery;
 } job;
 
 struct member {
@@ -31,11 +32,11 @@ struct member {
   void *context;
   hetra_group_id id;
   job job;
-  wires *wires;
+  mock_network *network;
   pid_t process;
   pthread_t thread;
   atomic_int *arrivals;
-  int meetings;
+  int barriers;
 };
 
 // Returns job.size members, to be given to finish_ranks.
@@ -51,24 +52,24 @@ void run_ranks(job plan);
 void run_threads(int32_t size, void (*body)(member *self));
 void run_processes(int32_t size, void (*body)(member *self));
 
-// As threads, on even, uneven and interleaved hosts, each with another kind of wiring.
+// As threads, on even, uneven and interleaved hosts, each with another kind of delivery.
 void run_across_hosts(void (*body)(member *self));
 
-// A barrier that owes nothing to the library.
-void meet(member *self);
+// A barrier that does not use the library.
+void plain_barrier(member *self);
 
 // Gives this rank a short timeout for its next call, once all of its neighbours but `absent` wait
 // in theirs. However slow the machine, no other rank can then be blamed.
 void time_out_after(member *self, double seconds, int32_t absent);
 
-// A rank that fails to form a group waits only a second for the others to come and hear why, which
+// A rank that fails to create a group waits only a second to tell the others why, which
 // on a busy machine they may miss. From now on it waits for as long as a test may need.
 void await_latecomers(void);
 
-// Forms the member's group over its wires, or from its id if it has none.
-hetra_status form_group(member *self);
+// Creates the member's group over its mock transport, or from its id if it has none.
+hetra_status create_group(member *self);
 
-// Forms the member's group and workspace, as an ordinary job does before its body.
+// Creates the member's group and workspace, as an ordinary job does before its body.
 void join_group(member *self);
 void leave_group(member *self);
 

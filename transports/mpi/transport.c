@@ -217,10 +217,11 @@ static hetra_status await_duplication(const hetra_transport_request *request, co
     }
     if (watch.waited >= request->timeout_seconds) {
       exit_timeout = request->timeout_seconds;
-      return hetra_fail(HETRA_ERROR_TIMEOUT,
-                        "rank %d reached its timeout forming a group of %d: some rank of the MPI "
-                        "communicator did not join",
-                        c->rank, c->size);
+      return hetra_fail(
+          HETRA_ERROR_TIMEOUT,
+          "rank %d reached its timeout bootstrapping a group of %d: some rank of the MPI "
+          "communicator did not join",
+          c->rank, c->size);
     }
   }
 }

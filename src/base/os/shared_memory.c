@@ -23,7 +23,7 @@ typedef struct mapping {
   void *memory;
   int64_t size;
   int64_t users;
-  int64_t file_size;  // larger if there is an annex
+  int64_t file_size;  // larger if there is a shared heap
 } mapping;
 
 static hetra_lock lock;
@@ -63,13 +63,13 @@ hetra_status hetra_shared_memory_create(const char *name, int64_t size, int *des
   return HETRA_OK;
 }
 
-static int64_t with_annex(int64_t size) {
+static int64_t with_heap(int64_t size) {
   return hetra_round_up(size, HETRA_SHARED_HEAP_GRAIN) + HETRA_SHARED_HEAP_BYTES;
 }
 
 hetra_status hetra_shared_memory_create_with_heap(const char *name, int64_t size, int *descriptor) {
-  bool fits = !exceeds_file_limit(with_annex(size));
-  return hetra_shared_memory_create(name, fits ? with_annex(size) : size, descriptor);
+  bool fits = !exceeds_file_limit(with_heap(size));
+  return hetra_shared_memory_create(name, fits ? with_heap(size) : size, descriptor);
 }
 
 static hetra_status find_or_map(int descriptor, const struct stat *file, int64_t size,
@@ -104,7 +104,7 @@ hetra_status hetra_shared_memory_map(int descriptor, int64_t size, void **memory
   struct stat file;
   int seals = fcntl(descriptor, F_GET_SEALS);  // EINVAL says that it can have none
   if ((seals < 0 && errno != EINVAL) || fstat(descriptor, &file) != 0) return cannot_inspect();
-  bool sized = file.st_size == size || file.st_size == with_annex(size);
+  bool sized = file.st_size == size || file.st_size == with_heap(size);
   if (!sized || seals < 0 || (seals & SEALS) != SEALS) {
     return HETRA_FAIL(HETRA_ERROR_INCOMPATIBLE,
                       "a peer's shared memory is not sealed at %" PRId64 " bytes", size);
@@ -162,7 +162,7 @@ static char *find_mapping(const hetra_shared_heap *heap, int64_t end) {
 // Locked. Storing the count publishes the new mapping to readers that take no lock.
 static hetra_status map_further(hetra_shared_heap *heap, int64_t end) {
   const mapping *entry = (const mapping *)heap;
-  if (entry->file_size == entry->size) return blame_file_limit(with_annex(entry->size));
+  if (entry->file_size == entry->size) return blame_file_limit(with_heap(entry->size));
   int32_t count = atomic_load(&heap->mapping_count);
   int64_t doubled =
       count ? hetra_min(2 * heap->mappings[count - 1].size, HETRA_SHARED_HEAP_BYTES) : 0;
@@ -240,17 +240,17 @@ hetra_status hetra_shared_memory_open(const hetra_shared_memory_address *address
 }
 
 // A record lock on one byte, which need not exist.
-static struct flock lock_on(uint32_t seat) {
-  return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = seat, .l_len = 1};
+static struct flock lock_on(uint32_t number) {
+  return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = number, .l_len = 1};
 }
 
-hetra_status hetra_shared_memory_take_seat(int descriptor, uint32_t seat) {
-  struct flock byte = lock_on(seat);
+hetra_status hetra_shared_memory_take_seat(int descriptor, uint32_t number) {
+  struct flock byte = lock_on(number);
   return fcntl(descriptor, F_SETLK, &byte) == 0 ? HETRA_OK
                                                 : HETRA_FAIL_ERRNO("cannot lock shared memory");
 }
 
-bool hetra_shared_memory_seat_is_taken(int descriptor, uint32_t seat) {
-  struct flock byte = lock_on(seat);
+bool hetra_shared_memory_seat_is_taken(int descriptor, uint32_t number) {
+  struct flock byte = lock_on(number);
   return fcntl(descriptor, F_GETLK, &byte) != 0 || byte.l_type != F_UNLCK;
 }

@@ -18,19 +18,20 @@ void hetra_shared_memory_retain(void *memory);
 // Accepts NULL.
 void hetra_shared_memory_unmap(void *memory);
 
-// An annex is a sparse stretch of the same file, after the memory. A process maps only as much of
-// it as it asks for, and it takes memory only where it is touched or locked.
+// A shared heap is a sparse region of the same file, after the memory. A process maps only as much
+// of it as it asks for, and it takes memory only where it is touched or locked.
 #define HETRA_SHARED_HEAP_BYTES (INT64_C(8) << 30)
 #define HETRA_SHARED_HEAP_GRAIN (INT64_C(64) << 10)  // the largest page of any system
 
-// The annex is left out if the process may not have a file that large.
+// The heap is left out if the process may not have a file that large.
 HETRA_MUST_CHECK hetra_status hetra_shared_memory_create_with_heap(const char *name, int64_t size,
                                                                    int *descriptor);
 
-// What a process has of an annex. A mapping cannot grow where it lies, nor move under its users, so
-// each time that more is needed the annex is mapped again from its start, at least twice as far.
+// A process's mappings of a shared heap. A mapping cannot grow where it lies, nor move under its
+// users, so each time that more is needed the heap is mapped again from its start, at least twice
+// as far.
 typedef struct hetra_shared_heap {
-  hetra_suballocator plots;  // if this process allocates from it
+  hetra_suballocator allocator;  // if this process allocates from it
   _Atomic int32_t mapping_count;
   struct {
     char *start;
@@ -48,10 +49,10 @@ hetra_shared_heap *hetra_shared_memory_heap(void *memory);
 HETRA_MUST_CHECK hetra_status hetra_shared_heap_address(hetra_shared_heap *heap, int64_t offset,
                                                         int64_t size, char **address);
 
-// Where an address lies in the annex, or -1.
+// Where an address lies in the heap, or -1.
 int64_t hetra_shared_heap_offset(const hetra_shared_heap *heap, const void *address);
 
-// Gives whole grains of an annex back to the system. They then read as zeros in every process.
+// Gives whole grains of a heap back to the system. They then read as zeros in every process.
 void hetra_shared_memory_discard(char *grains, int64_t size);
 
 // Where another process of this user, in the same PID namespace, can get a descriptor of its own
@@ -68,9 +69,10 @@ HETRA_MUST_CHECK hetra_status hetra_shared_memory_address_of(int descriptor,
 HETRA_MUST_CHECK hetra_status hetra_shared_memory_open(const hetra_shared_memory_address *address,
                                                        int *descriptor);
 
-// A seat is a number by which other processes can tell that this one is still there. It is given up
-// when the process ends or closes any descriptor of the memory, and no child inherits it.
-HETRA_MUST_CHECK hetra_status hetra_shared_memory_take_seat(int descriptor, uint32_t seat);
-bool hetra_shared_memory_seat_is_taken(int descriptor, uint32_t seat);  // by another process
+// A presence lock is a numbered file lock by which other processes can tell that this one is alive.
+// It is released when the process ends or closes any descriptor of the memory, and no child
+// inherits it.
+HETRA_MUST_CHECK hetra_status hetra_shared_memory_take_seat(int descriptor, uint32_t number);
+bool hetra_shared_memory_seat_is_taken(int descriptor, uint32_t number);  // by another process
 
 #endif

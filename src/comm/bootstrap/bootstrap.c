@@ -1,4 +1,4 @@
-// Opens and closes a channel: a rendezvous on each host, within a summit if there may be several.
+// Opens a channel: a local bootstrap on each host, inside a network one if there may be several.
 #include "comm/bootstrap/bootstrap.h"
 #include "base/os/file.h"
 #include "base/os/liveness.h"
@@ -20,7 +20,7 @@ static int64_t memory_size(const hetra_channel *channel) {
   return (1 + hetra_proxied_per_rank(channel)) * (int64_t)sizeof(hetra_segment);
 }
 
-static void start_counting(hetra_segment *segment, uint32_t step) {
+static void init_flags(hetra_segment *segment, uint32_t step) {
   for (int i = 0; i < 2; i++) atomic_init(&segment->lanes[0].flags[i].step, step);
 }
 
@@ -36,14 +36,14 @@ static hetra_status prepare(hetra_channel *channel, hetra_rank_fds *fds) {
   }
   // Touched here so that the pages are on this rank's node, and no call waits for a fault.
   if (channel->size > 1) memset(segment, 0, offsetof(hetra_segment, lanes[1]));
-  start_counting(segment, channel->step);
+  init_flags(segment, channel->step);
   for (int32_t i = 0; i < hetra_proxied_per_rank(channel); i++) {
-    start_counting(&hetra_shadow_segments(segment)[i], channel->step);
+    init_flags(&hetra_shadow_segments(segment)[i], channel->step);
   }
   return HETRA_OK;
 }
 
-static void make_room(void *context) { hetra_rank_fds_close(&((opening *)context)->local.fds); }
+static void close_own_fds(void *context) { hetra_rank_fds_close(&((opening *)context)->local.fds); }
 
 static hetra_status attach(void *context, const hetra_peer_table *peer_table, hetra_rank_fds *all) {
   hetra_channel *channel = ((opening *)context)->channel;
@@ -85,8 +85,8 @@ static hetra_status watch_all_hosts(void *context) {
   return watch(context);
 }
 
-// With no sites, all ranks are neighbours.
-static void find_neighbours(hetra_channel *channel, const uint64_t *host_ids) {
+// Fills in the channel's local ranks. With no host ids, all ranks are on this host.
+static void find_local_ranks(hetra_channel *channel, const uint64_t *host_ids) {
   for (int32_t rank = 0; rank < channel->size; rank++) {
     bool is_local = !host_ids || host_ids[rank] == host_ids[channel->rank];
     int32_t place = is_local ? channel->local_size++ : channel->local_size - rank - 1;
@@ -95,35 +95,35 @@ static void find_neighbours(hetra_channel *channel, const uint64_t *host_ids) {
   }
 }
 
-static hetra_status meet_neighbours(opening *state) {
+static hetra_status bootstrap_local_ranks(opening *state) {
   hetra_channel *channel = state->channel;
   hetra_status status = hetra_local_bootstrap_run(&state->local);
-  // Peers may have been told to go ahead, and must then see this rank leave.
+  // Set even after a failure: peers may have received GO, and must then see this rank leave.
   hetra_segment *first = channel->segments[channel->local_ranks[0]];
   if (first && channel->segments[channel->rank]) channel->control = &first->control;
   return status;
 }
 
-static hetra_status meet_on_one_host(opening *state) {
-  find_neighbours(state->channel, NULL);
+static hetra_status bootstrap_one_host(opening *state) {
+  find_local_ranks(state->channel, NULL);
   hetra_local_bootstrap *local = &state->local;
   if (local->prepared == HETRA_OK) {
     local->prepared = prepare(state->channel, &local->fds);
   }
-  if (local->prepared != HETRA_OK) make_room(state);
-  return meet_neighbours(state);
+  if (local->prepared != HETRA_OK) close_own_fds(state);
+  return bootstrap_local_ranks(state);
 }
 
 static hetra_status blame_self(const opening *state, hetra_status status) {
   return status ? hetra_blame_joining(state->channel->rank, status, hetra_error_message()) : status;
 }
 
-static hetra_status meet_across_hosts(opening *state) {
+static hetra_status bootstrap_across_hosts(opening *state) {
   hetra_channel *channel = state->channel;
   hetra_net_bootstrap *net = &state->net;
   HETRA_TRY(blame_self(state, state->bootstrap->prepared));
-  HETRA_TRY(hetra_net_bootstrap_greet(net));
-  find_neighbours(channel, net->host_ids);
+  HETRA_TRY(hetra_net_bootstrap_begin(net));
+  find_local_ranks(channel, net->host_ids);
   if (channel->local_size < channel->size) {
     HETRA_TRY(blame_self(
         state, hetra_proxy_build(channel, net->link, net->route, net->link_peers, net->host_ids)));
@@ -134,15 +134,15 @@ static hetra_status meet_across_hosts(opening *state) {
       (hetra_rank_info){hetra_address_within(net->address, &host_id, sizeof host_id),
                         channel->local_index[channel->rank], channel->local_size, host_id};
   state->local.watch = watch_all_hosts;
-  hetra_status status = meet_neighbours(state);
+  hetra_status status = bootstrap_local_ranks(state);
   channel->peer_table.address = net->address;
   // Before READY, after which the others may send.
   if (status == HETRA_OK && channel->proxy) hetra_proxy_connect(channel->proxy);
   return status;
 }
 
-// Leaves the summit without a link if the ranks are known to be neighbours.
-static void plan_summit(opening *state) {
+// Leaves `net.link` NULL if the ranks are known to be on one host.
+static void plan_net_bootstrap(opening *state) {
   const hetra_bootstrap *bootstrap = state->bootstrap;
   const hetra_rank_info *info = &bootstrap->info;
   hetra_proxy *outer = bootstrap->parent ? bootstrap->parent->proxy : NULL;
@@ -159,7 +159,7 @@ static void plan_summit(opening *state) {
     if (outer && !hetra_channel_is_local(bootstrap->parent, member)) net->link = outer->link;
   }
   if (!outer || !net->link) return;
-  // The nth attempt at a venue meets the others' nth, whatever is left over from earlier ones.
+  // The route includes the attempt's number, so frames left over from earlier attempts are ignored.
   uint64_t set = hetra_rank_info_set(info);
   hetra_address address = hetra_address_within(info->address, &set, sizeof set);
   int64_t attempt = hetra_link_tally(outer->link, &outer->route, address.key[0]);
@@ -185,14 +185,14 @@ hetra_status hetra_channel_open(hetra_channel *channel, const hetra_bootstrap *b
                     .timeout = bootstrap->timeout,
                     .prepared = bootstrap->prepared,
                     .fds = {-1, -1},
-                    .make_room = make_room,
+                    .close_own_fds = close_own_fds,
                     .attach = attach,
                     .watch = watch,
                     .context = &state}};
-  plan_summit(&state);
+  plan_net_bootstrap(&state);
   hetra_status status = state.net.link
-                            ? hetra_net_bootstrap_conclude(&state.net, meet_across_hosts(&state))
-                            : meet_on_one_host(&state);
-  make_room(&state);
+                            ? hetra_net_bootstrap_end(&state.net, bootstrap_across_hosts(&state))
+                            : bootstrap_one_host(&state);
+  close_own_fds(&state);
   return status;
 }

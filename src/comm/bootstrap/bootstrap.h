@@ -1,24 +1,28 @@
-// Bootstrap: how ranks find each other and open a channel. local.h has the exchange within a host,
-// and net.h the one between hosts.
+// Bootstrap: how ranks find each other and open a channel. A hang at start-up is in this folder.
+//
+//   create.c     the public calls; launcher.c, store.c and identity.c find the rank and address
+//   bootstrap.c  opens the channel by the two exchanges below
+//   net.h        between hosts, over a transport
+//   local.h      within a host, over a Unix socket: root.c listens and client.c connects
 #ifndef HETRA_COMM_BOOTSTRAP_BOOTSTRAP_H
 #define HETRA_COMM_BOOTSTRAP_BOOTSTRAP_H
 
 #include "comm/bootstrap/identity.h"
 #include "comm/group/group.h"
 
-// What a rank brings to the forming of a channel.
+// One rank's arguments to the bootstrap.
 typedef struct hetra_bootstrap {
   hetra_rank_info info;
   hetra_channel_options options;
   int64_t timeout;
-  // A rank that has failed already still comes, to say so with this thread's message.
+  // A rank that has already failed still takes part, to give its peers this thread's message.
   hetra_status prepared;
-  // Either may be NULL. The loss of a member of the parent ends the meeting.
+  // The parent and the link may be NULL. Losing a member in the parent fails the bootstrap.
   const hetra_channel *parent;
   struct hetra_link *link;  // for a group without a parent
 } hetra_bootstrap;
 
-// Meets the other ranks. Close the channel whether or not this succeeds.
+// Blocks until all ranks have joined. Close the channel whether or not this succeeds.
 HETRA_MUST_CHECK hetra_status hetra_channel_open(hetra_channel *channel,
                                                  const hetra_bootstrap *bootstrap);
 
@@ -26,11 +30,11 @@ HETRA_MUST_CHECK hetra_status hetra_channel_open(hetra_channel *channel,
 // caller keeps `group` alive for as long.
 HETRA_MUST_CHECK hetra_status hetra_group_duplicate(hetra_group *group, hetra_group **duplicate);
 
-// Fills in the fields that `given`, which may be NULL, is too old to have.
+// Copies the caller's options. NULL gives all zeros.
 HETRA_MUST_CHECK hetra_status hetra_group_options_read(const hetra_group_options *given,
                                                        hetra_group_options *options);
 
-// Reads the options of a rank that is about to form a group. If they or `group` are refused, the
+// Reads the options of a rank that is about to create a group. If they or `group` are refused, the
 // rank still takes part, to tell the others so that they do not wait.
 hetra_bootstrap hetra_group_prepare(hetra_rank_info info, const hetra_channel *parent,
                                     const hetra_group_options *options, hetra_group **group);

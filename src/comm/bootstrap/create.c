@@ -14,9 +14,7 @@ hetra_status hetra_group_options_read(const hetra_group_options *given,
                                       hetra_group_options *options) {
   *options = (hetra_group_options){0};
   if (!given) return HETRA_OK;
-  return hetra_sized_read("hetra_group_options", given,
-                          HETRA_SIZE_THROUGH(hetra_group_options, numa_node), options,
-                          sizeof *options);
+  return HETRA_SIZED_READ(hetra_group_options, host, given, options);
 }
 
 static void set_defaults(hetra_bootstrap *bootstrap) {
@@ -27,7 +25,7 @@ static void set_defaults(hetra_bootstrap *bootstrap) {
   if (parent) bootstrap->info.host_id = parent->host_id;
 }
 
-// What it has read by the time of a refusal, with defaults for the rest, serves to tell the others.
+// Even on failure it leaves usable options, so that the rank can report the failure to its peers.
 static hetra_status read_options(const hetra_group_options *given, hetra_bootstrap *bootstrap) {
   hetra_channel_options *channel = &bootstrap->options;
   set_defaults(bootstrap);
@@ -87,29 +85,29 @@ static HETRA_COLD void name_on_timeline(const hetra_channel *channel) {
   hetra_trace_name_rank(channel->rank, here > 1);
 }
 
-static HETRA_COLD hetra_status decline(const hetra_bootstrap *bootstrap) {
+static HETRA_COLD hetra_status join_only_to_fail(const hetra_bootstrap *bootstrap) {
   hetra_channel channel;
   hetra_status status = hetra_channel_open(&channel, bootstrap);
   hetra_channel_close(&channel);
   return status;
 }
 
-static hetra_status form(hetra_bootstrap *bootstrap, hetra_group **group) {
-  hetra_group *formed = bootstrap->prepared == HETRA_OK ? HETRA_NEW(hetra_group) : NULL;
-  if (!formed) {
+static hetra_status create(hetra_bootstrap *bootstrap, hetra_group **group) {
+  hetra_group *created = bootstrap->prepared == HETRA_OK ? HETRA_NEW(hetra_group) : NULL;
+  if (!created) {
     if (bootstrap->prepared == HETRA_OK) bootstrap->prepared = HETRA_ERROR_OUT_OF_MEMORY;
-    return decline(bootstrap);
+    return join_only_to_fail(bootstrap);
   }
-  atomic_init(&formed->references, 1);
-  // Asked before the ranks meet, so that all have the timeline's file open at once and so share it.
+  atomic_init(&created->references, 1);
+  // Called before the bootstrap, so that all have the timeline's file open at once and so share it.
   bool is_traced = hetra_tracing();
-  hetra_status status = hetra_channel_open(&formed->channel, bootstrap);
+  hetra_status status = hetra_channel_open(&created->channel, bootstrap);
   if (status == HETRA_OK) {
     if (is_traced && !bootstrap->parent && bootstrap->info.size > 1)
-      name_on_timeline(&formed->channel);
-    *group = formed;
+      name_on_timeline(&created->channel);
+    *group = created;
   } else {
-    hetra_group_release(formed);
+    hetra_group_release(created);
   }
   return status;
 }
@@ -122,12 +120,12 @@ hetra_bootstrap hetra_group_prepare(hetra_rank_info info, const hetra_channel *p
   return bootstrap;
 }
 
-static hetra_status form_on_one_host(hetra_rank_info info, const hetra_group_options *options,
-                                     hetra_group **group) {
+static hetra_status create_on_one_host(hetra_rank_info info, const hetra_group_options *options,
+                                       hetra_group **group) {
   HETRA_TRY(hetra_group_check_rank(info.rank, info.size));
   HETRA_TRY(hetra_group_check_one_host(info.size));
   hetra_bootstrap bootstrap = hetra_group_prepare(info, NULL, options, group);
-  return form(&bootstrap, group);
+  return create(&bootstrap, group);
 }
 
 hetra_status hetra_group_duplicate(hetra_group *group, hetra_group **duplicate) {
@@ -138,7 +136,7 @@ hetra_status hetra_group_duplicate(hetra_group *group, hetra_group **duplicate) 
       hetra_channel_timeout(channel),
       .parent = channel};
   bootstrap.options.fails_with_parent = true;
-  HETRA_TRY(form(&bootstrap, duplicate));
+  HETRA_TRY(create(&bootstrap, duplicate));
   (*duplicate)->channel.parent = channel;
   (*duplicate)->channel.timeout = channel->timeout;
   return HETRA_OK;
@@ -149,8 +147,7 @@ hetra_status hetra_group_create_with_transport(const hetra_transport *transport,
                                                hetra_group **group) {
   HETRA_REQUIRE(transport);
   hetra_transport table;
-  HETRA_TRY(hetra_sized_read("hetra_transport", transport,
-                             HETRA_SIZE_THROUGH(hetra_transport, close), &table, sizeof table));
+  HETRA_TRY(HETRA_SIZED_READ(hetra_transport, close, transport, &table));
   hetra_status status = hetra_group_check_rank(table.rank, table.size);
   if (!table.send || !table.receive)
     status = HETRA_INVALID("the transport's send or receive is NULL");
@@ -163,12 +160,12 @@ hetra_status hetra_group_create_with_transport(const hetra_transport *transport,
   hetra_bootstrap bootstrap = hetra_group_prepare(
       (hetra_rank_info){.rank = table.rank, .size = table.size}, NULL, options, group);
   bootstrap.link = link;
-  status = form(&bootstrap, group);
+  status = create(&bootstrap, group);
   hetra_link_release(link);
   return status;
 }
 
-// Options that are refused are refused again once there is a transport to say so over.
+// Bad options are ignored here. They are refused later, once a transport can tell the peers.
 static hetra_status connect(hetra_transport_request request, const hetra_group_options *options,
                             hetra_transport *transport) {
   hetra_bootstrap bootstrap = {0};
@@ -203,7 +200,7 @@ hetra_status hetra_group_create(const hetra_group_options *options, hetra_group 
   // The launcher's MPI knows its own ranks even where no variable names the job.
   bool is_nameless = !info.address.key[0] && !info.address.key[1];
   if (info.size == 1 || !(spread || is_nameless || names_its_host(options))) {
-    return form_on_one_host(info, options, group);
+    return create_on_one_host(info, options, group);
   }
   hetra_transport transport;
   hetra_status status = connect((hetra_transport_request){.size = info.size}, options, &transport);
@@ -215,8 +212,8 @@ hetra_status hetra_group_create(const hetra_group_options *options, hetra_group 
                       "another PID namespace; give it a HETRA_JOB of its own; %s",
                       hetra_error_message());
   }
-  // The names may all be the same, and the rendezvous will tell if they are not.
-  if (!spread) return form_on_one_host(info, options, group);
+  // The host names may all be the same, and the local bootstrap fails if they are not.
+  if (!spread) return create_on_one_host(info, options, group);
   return HETRA_FAIL(status,
                     "%s says that the job's %d ranks are on several "
                     "hosts" HETRA_NO_TRANSPORT_ADVICE "; %s",
@@ -228,7 +225,7 @@ hetra_status hetra_group_create_with_id(const hetra_group_id *id, int32_t rank, 
   HETRA_REQUIRE(id);
   hetra_rank_info info = {.rank = rank, .size = size};
   HETRA_TRY(hetra_address_from_id(id, &info.address));
-  return form_on_one_host(info, options, group);
+  return create_on_one_host(info, options, group);
 }
 
 typedef struct proposal {
@@ -237,14 +234,14 @@ typedef struct proposal {
   hetra_address address;
 } proposal;
 
-typedef struct ballot {
+typedef struct proposals {
   hetra_all_gather_function all_gather;
   void *context;
   proposal mine, all[HETRA_MAX_GROUP_SIZE];
-} ballot;
+} proposals;
 
 static hetra_status gather_proposals(void *argument) {
-  ballot *b = argument;
+  proposals *b = argument;
   return b->all_gather(b->context, &b->mine, b->all, sizeof b->mine);
 }
 
@@ -255,7 +252,7 @@ hetra_status hetra_group_create_with_all_gather(hetra_all_gather_function all_ga
   HETRA_REQUIRE(all_gather);
   HETRA_TRY(hetra_group_check_rank(rank, size));
   // Nothing may keep this rank from the all-gather, in which the others would wait for ever.
-  ballot b = {
+  proposals b = {
       all_gather, context, {0, hetra_user_id(), {{hetra_process_token(), (uint64_t)hetra_now()}}}};
   hetra_ignore(hetra_host_token(&b.mine.host));
   hetra_ignore(hetra_entropy(&b.mine.address, sizeof b.mine.address));
@@ -265,13 +262,14 @@ hetra_status hetra_group_create_with_all_gather(hetra_all_gather_function all_ga
   }
   for (int32_t other = 1; other < size; other++) {
     bool are_known = b.all[other].host && b.all[0].host;
-    if (are_known && b.all[other].host != b.all[0].host) return hetra_blame_distance(0, other);
+    if (are_known && b.all[other].host != b.all[0].host)
+      return hetra_blame_different_hosts(0, other);
     if (b.all[other].user == b.all[0].user) continue;
     return HETRA_INVALID("rank 0 is user %" PRIu64
                          " and rank %d is user %" PRIu64 HETRA_ONE_USER_ADVICE,
                          b.all[0].user, other, b.all[other].user);
   }
-  return form_on_one_host((hetra_rank_info){b.all[0].address, rank, size}, options, group);
+  return create_on_one_host((hetra_rank_info){b.all[0].address, rank, size}, options, group);
 }
 
 hetra_status hetra_group_create_subgroup(hetra_group *parent, int32_t size, const int32_t *members,
@@ -295,9 +293,10 @@ hetra_status hetra_group_create_subgroup(hetra_group *parent, int32_t size, cons
   if (info.rank < 0) {
     return HETRA_INVALID("rank %d is not among the members, and only they call", outer->rank);
   }
-  // By the lowest member alone, so that ranks whose lists differ otherwise meet and are told.
+  // The address depends only on the lowest member, so ranks whose lists differ connect and get an
+  // error.
   info.address =
       hetra_address_within(outer->peer_table.address, &members[info.root], sizeof *members);
   hetra_bootstrap bootstrap = hetra_group_prepare(info, outer, options, group);
-  return form(&bootstrap, group);
+  return create(&bootstrap, group);
 }

@@ -16,7 +16,7 @@ typedef struct id_fields {
   hetra_address address;
   uint64_t user;  // if it has a host
   uint64_t unused[9];
-  uint64_t checksum;  // a rank with a damaged id would wait where nobody comes
+  uint64_t checksum;  // a rank with a damaged id would wait at the wrong address
 } id_fields;
 
 static_assert(sizeof(id_fields) == sizeof(hetra_group_id), "an id is its fields");
@@ -95,7 +95,7 @@ hetra_status hetra_address_from_id(const hetra_group_id *id, hetra_address *addr
   if (fields.checksum != checksum_of(&fields)) {
     return HETRA_INVALID("the group id has been damaged; copy all of its %zu bytes", sizeof *id);
   }
-  // A rank that cannot tell goes to the meeting, where the others can hear of its trouble.
+  // A rank that cannot identify its host goes on to the bootstrap, which tells its peers why.
   uint64_t host;
   if (fields.host && hetra_host_token(&host) == HETRA_OK && fields.host != host) {
     return HETRA_FAIL(HETRA_ERROR_NO_TRANSPORT,

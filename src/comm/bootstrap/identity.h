@@ -1,10 +1,10 @@
-// Where a group meets, and which rank this is.
+// A group's bootstrap address, and this process's rank in it.
 #ifndef HETRA_COMM_BOOTSTRAP_IDENTITY_H
 #define HETRA_COMM_BOOTSTRAP_IDENTITY_H
 
 #include "comm/wire/address.h"
 
-// The name of a venue's abstract socket, for this user.
+// The name of an address's abstract socket, for this user.
 typedef struct hetra_socket_name {
   char text[64];
 } hetra_socket_name;
@@ -29,15 +29,15 @@ HETRA_MUST_CHECK hetra_status hetra_host_id(const char *name, uint64_t *host_id)
 uint64_t hetra_rank_info_set(const hetra_rank_info *info);
 uint64_t hetra_rank_info_order(const hetra_rank_info *info);
 
-// A venue of its own for each value of `bytes`.
+// Derives an address from `outer`, a different one for each value of `bytes`.
 hetra_address hetra_address_within(hetra_address outer, const void *bytes, size_t size);
 
 // Refuses an id that is not one, or that was made on a host out of reach or by another user.
 HETRA_MUST_CHECK hetra_status hetra_address_from_id(const hetra_group_id *id,
                                                     hetra_address *address);
 
-// From the launcher's variables. If they say that the job is on several hosts, `spread` gets the
-// name of the one that does; otherwise NULL. The venue is zero if nothing tells the job from
+// Reads the launcher's variables. If they say that the job is on several hosts, `spread` gets the
+// name of the one that does; otherwise NULL. The address is zero if nothing tells the job from
 // others.
 HETRA_MUST_CHECK hetra_status hetra_rank_info_from_launcher(hetra_rank_info *info,
                                                             const char **spread);

@@ -36,7 +36,7 @@ static const launcher launchers[] = {
                .host_count = "SLURM_STEP_NUM_NODES", .job = {"SLURM_STEP_ID", "SLURM_JOB_ID"}},
 };
 
-// Of launchers that give their ranks no size, or none that is read here.
+// The rank variables of launchers that give their ranks no size, or none that is read here.
 static const char *const other_ranks[] = {"PMIX_RANK",   "PMI_ID",      "MV2_COMM_WORLD_RANK",
                                           "PALS_RANKID", "ALPS_APP_PE", "FLUX_TASK_RANK"};
 
@@ -59,8 +59,9 @@ static bool is_inherited(int32_t ancestor, const char *name) {
   return !hetra_config_text(name) || hetra_process_shares_variable(ancestor, name);
 }
 
-// Those whose variables came last: the nearest ancestor that lacks any launcher's lacks theirs. It
-// looks at nothing that differs between the ranks of a job, so they all find the same.
+// Finds the launchers that set their variables last, by walking up the process's ancestors until
+// one lacks some launcher's. It reads nothing that differs between a job's ranks, so they all
+// agree.
 static launcher_set innermost_launchers(void) {
   launcher_set present = present_launchers(), newer = 0;
   bool are_several = present & (present - 1);
@@ -131,8 +132,8 @@ static hetra_status check_choice(int chosen, int32_t size, launcher_set innermos
 
 // ---- Which job
 
-// MPICH's is at the far end of PMI_FD, even when a wrapper script is the parent. 0 if it is in
-// another PID namespace.
+// The launcher's process id. MPICH's launcher is at the far end of PMI_FD, even when a wrapper
+// script is the parent. 0 if it is in another PID namespace.
 static int32_t launching_process(void) {
   int32_t descriptor = -1;
   hetra_ignore(hetra_config_integer("PMI_FD", 0, INT32_MAX, &descriptor));
@@ -144,10 +145,10 @@ static hetra_address within_text(hetra_address outer, const char *text) {
   return hetra_address_within(outer, text, text ? (size_t)hetra_config_length(text) : 0);
 }
 
-static hetra_address venue_of(const launcher *kind) {
+static hetra_address address_of(const launcher *kind) {
   const char *job = hetra_config_text("HETRA_JOB");
   hetra_address address = within_text(within_text((hetra_address){{1}}, kind->rank), job);
-  // One that came with HETRA_WORLD_SIZE may name an outer job, which could start several.
+  // A HETRA_JOB that came with HETRA_WORLD_SIZE may name an outer job, which could start several.
   bool is_named = job && !hetra_config_text(launchers[HETRA].size);
   for (const char *const *name = kind->job; *name; name++) {
     address = within_text(address, hetra_config_text(*name));
@@ -162,7 +163,8 @@ static hetra_address venue_of(const launcher *kind) {
 
 // ---- Which rank
 
-static hetra_status read_seat(const launcher *kind, hetra_rank_info *info, const char **spread) {
+static hetra_status read_rank_info(const launcher *kind, hetra_rank_info *info,
+                                   const char **spread) {
   HETRA_TRY(hetra_config_integer(kind->size, 1, INT32_MAX, &info->size));
   if (!hetra_config_text(kind->rank)) {
     return HETRA_INVALID("%s is set but %s is not", kind->size, kind->rank);
@@ -176,7 +178,7 @@ static hetra_status read_seat(const launcher *kind, hetra_rank_info *info, const
   }
   if (local_size < info->size) *spread = kind->local_size;
   if (hosts > 1) *spread = kind->host_count;
-  info->address = venue_of(kind);
+  info->address = address_of(kind);
   return HETRA_OK;
 }
 
@@ -193,7 +195,7 @@ hetra_status hetra_rank_info_from_launcher(hetra_rank_info *info, const char **s
         "HETRA_WORLD_SIZE and HETRA_JOB, or unset it",
         rank, hetra_config_text(rank));
   }
-  HETRA_TRY(read_seat(&launchers[first_of(innermost)], info, spread));
+  HETRA_TRY(read_rank_info(&launchers[first_of(innermost)], info, spread));
   HETRA_TRY(hetra_shortage_report("cannot find out which launcher started this process"));
   return check_choice(first_of(innermost), info->size, innermost);
 }

@@ -7,6 +7,8 @@ hetra_status hetra_local_bootstrap_run(const hetra_local_bootstrap *local) {
   hetra_participant self = {.local = local, .deadline = hetra_awake_time() + local->timeout};
   self.hello = hetra_local_message_compose(&self, HETRA_LOCAL_HELLO, local->prepared);
   const hetra_rank_info *info = &local->info;
+  assert(info->size >= 1 && info->size <= HETRA_MAX_HOST_RANKS);
+  assert(info->rank < info->size && info->root < info->size);
   self.hello.host_id = info->host_id;
   self.hello.set = hetra_rank_info_set(info);
   self.hello.order = hetra_rank_info_order(info);

@@ -1,12 +1,12 @@
-// The meeting at which the ranks of one host hand each other their shared memory and lifelines.
+// The bootstrap within a host, in which ranks exchange their shared memory and liveness pipes.
 //
-// One rank is the host, and listens on the venue's socket. With each guest:
+// The root listens on the address's socket. With each client:
 //
-//   guest  HELLO + its two descriptors      host  WELCOME
-//   host   ROSTER + everyone's descriptors  guest READY, once it has attached them
-//   host   GO, once all are ready
+//   client  HELLO + its two descriptors          root    WELCOME
+//   root    PEER_TABLE + everyone's descriptors  client  READY, once it has attached them
+//   root    GO, once all are ready
 //
-// Either may send FAILED instead, which the host passes on, so all ranks succeed or fail together.
+// Either may send FAILED instead, which the root passes on, so all ranks succeed or fail together.
 #ifndef HETRA_COMM_BOOTSTRAP_LOCAL_H
 #define HETRA_COMM_BOOTSTRAP_LOCAL_H
 
@@ -19,16 +19,16 @@ typedef struct hetra_rank_fds {
 
 typedef struct hetra_local_bootstrap {
   hetra_rank_info info;
-  const int32_t *names;  // for messages: what each rank is in a group that may have other hosts
+  const int32_t *names;  // for messages: each local rank's rank in the group
   int64_t timeout;
-  // If this rank could not prepare, it still comes to say so, with this thread's message.
+  // If this rank could not prepare, it still connects, to give the root this thread's message.
   hetra_status prepared;
   hetra_rank_fds fds;
-  // Closes those, for a rank that has no descriptor left to say so with.
-  void (*make_room)(void *context);
-  // Takes what it keeps of `all` and sets those to -1.
+  // Closes `fds`, so that a rank that is out of descriptors can open a socket to report that.
+  void (*close_own_fds)(void *context);
+  // Maps the peers' memory. It sets each descriptor in `all` that it takes over to -1.
   hetra_status (*attach)(void *context, const hetra_peer_table *peer_table, hetra_rank_fds *all);
-  // Asked at least every slice; a failure ends the meeting.
+  // Called at least every HETRA_WAIT_SLICE. A failure ends the bootstrap.
   hetra_status (*watch)(void *context);
   void *context;
 } hetra_local_bootstrap;

@@ -3,7 +3,7 @@
 #include "base/os/process.h"
 #include "comm/bootstrap/protocol.h"
 
-// One frame from each other rank.
+// An all-gather of frames: this rank sends one to each peer, and waits for one from each.
 typedef struct round {
   hetra_net_bootstrap *net;
   hetra_header own;
@@ -12,7 +12,7 @@ typedef struct round {
   hetra_status status;
 } round;
 
-static void tell_all(const hetra_net_bootstrap *net, hetra_header *header, const char *text) {
+static void send_to_all(const hetra_net_bootstrap *net, hetra_header *header, const char *text) {
   header->route = net->route;
   for (int32_t rank = 0; rank < net->info->size; rank++) {
     if (rank == net->info->rank) continue;
@@ -32,7 +32,7 @@ static hetra_status refusal(hetra_net_bootstrap *net) {
   return is_refused(net) ? HETRA_FAIL(net->refused, "%s", net->refusal.text) : HETRA_OK;
 }
 
-// A rank that has said READY may have gone on, and even gone.
+// The ranks in `excused` have sent READY, so they may already have finished and exited.
 static hetra_status check(hetra_net_bootstrap *net, const bool *excused) {
   HETRA_TRY(hetra_link_poll(net->link));
   HETRA_TRY(refusal(net));
@@ -45,14 +45,14 @@ static hetra_status check(hetra_net_bootstrap *net, const bool *excused) {
 
 hetra_status hetra_net_bootstrap_check(hetra_net_bootstrap *net) { return check(net, NULL); }
 
-static void hear_hello(round *r, int32_t rank, const hetra_header *theirs) {
+static void record_hello(round *r, int32_t rank, const hetra_header *theirs) {
   r->net->host_ids[rank] = theirs->hello.host_id;
   if (rank == r->net->info->root) r->net->address = theirs->hello.address;
   if (theirs->hello.order == r->own.hello.order) return;
   r->status = hetra_blame_order(r->own.hello.member, theirs->hello.member);
 }
 
-// Nothing would move this rank's own frames once the group has formed.
+// Includes this rank's own sends, since nothing may poll the link once the group exists.
 static bool is_complete(const round *r) {
   return !r->absent && !hetra_link_is_sending(r->net->link, r->net->route);
 }
@@ -68,7 +68,7 @@ static bool is_over(void *context) {
     if (rank == net->info->size || r->heard[rank]) continue;
     r->heard[rank] = true;
     r->absent--;
-    if (kind == HETRA_FRAME_HELLO) hear_hello(r, rank, &frame.header);
+    if (kind == HETRA_FRAME_HELLO) record_hello(r, rank, &frame.header);
   }
   return r->status || is_complete(r) || is_refused(net);
 }
@@ -81,10 +81,10 @@ static hetra_status timed_out(const round *r) {
   return hetra_blame_absence(r->net->info->rank, r->net->info->size, absent, count);
 }
 
-static hetra_status go_round(hetra_net_bootstrap *net, hetra_header own) {
+static hetra_status all_gather_frames(hetra_net_bootstrap *net, hetra_header own) {
   round r = {net, own, .absent = net->info->size - 1};
   r.heard[net->info->rank] = true;
-  tell_all(net, &own, NULL);
+  send_to_all(net, &own, NULL);
   for (int64_t since = hetra_now(), deadline = hetra_awake_time() + net->timeout;;) {
     hetra_link_wait(net->link, &(hetra_eventcount){0}, is_over, &r, since, 0,
                     hetra_next_slice(deadline));
@@ -96,14 +96,14 @@ static hetra_status go_round(hetra_net_bootstrap *net, hetra_header own) {
   }
 }
 
-hetra_status hetra_net_bootstrap_greet(hetra_net_bootstrap *net) {
+hetra_status hetra_net_bootstrap_begin(hetra_net_bootstrap *net) {
   const hetra_rank_info *info = net->info;
   HETRA_TRY(hetra_entropy(&net->address, sizeof net->address));
   net->host_ids[info->rank] = info->host_id;
   hetra_header hello = {.kind = HETRA_FRAME_HELLO,
                         .hello = {info->host_id, hetra_rank_info_order(info), net->address,
                                   info->members ? info->members[info->rank] : info->rank}};
-  HETRA_TRY(go_round(net, hello));
+  HETRA_TRY(all_gather_frames(net, hello));
   for (int32_t first = 0; first < info->size; first++) {
     int32_t count = 0;
     for (int32_t rank = first; rank < info->size; rank++) {
@@ -116,13 +116,14 @@ hetra_status hetra_net_bootstrap_greet(hetra_net_bootstrap *net) {
   return HETRA_OK;
 }
 
-hetra_status hetra_net_bootstrap_conclude(hetra_net_bootstrap *net, hetra_status status) {
-  if (status == HETRA_OK) status = go_round(net, (hetra_header){.kind = HETRA_FRAME_READY});
+hetra_status hetra_net_bootstrap_end(hetra_net_bootstrap *net, hetra_status status) {
+  if (status == HETRA_OK)
+    status = all_gather_frames(net, (hetra_header){.kind = HETRA_FRAME_READY});
   if (status == HETRA_OK) return status;
-  // Another's refusal is the likelier cause of whatever has gone wrong here.
+  // A peer's refusal is the likelier root cause of this rank's failure.
   if (net->refused) status = refusal(net);
   hetra_header header = {.kind = HETRA_FRAME_REFUSAL, .notice.status = (int32_t)status};
-  tell_all(net, &header, hetra_error_message());
+  send_to_all(net, &header, hetra_error_message());
   hetra_link_flush(net->link, net->route);
   hetra_link_report_failure(net->link, status, net->timeout);
   return status;

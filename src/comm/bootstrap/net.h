@@ -1,8 +1,8 @@
-// The meeting at which ranks that may be on different hosts form a group over a link.
+// The bootstrap between ranks that may be on different hosts, over a link.
 //
-// Each sends every other a HELLO that says where it is. The ranks of each host then hold their own
-// rendezvous, and each sends every other READY. One that fails at any point sends a REFUSAL
-// instead, which the others pass on, so all ranks succeed or fail together.
+// Each rank sends every other a HELLO with its host id. The ranks of each host then run the local
+// bootstrap, and each sends every other READY. One that fails at any point sends a REFUSAL instead,
+// which the others pass on, so all ranks succeed or fail together.
 #ifndef HETRA_COMM_BOOTSTRAP_NET_H
 #define HETRA_COMM_BOOTSTRAP_NET_H
 
@@ -14,7 +14,8 @@ typedef struct hetra_net_bootstrap {
   hetra_link *link;
   uint64_t route;
   int64_t timeout;
-  // Asked at least every slice, until all have said HELLO and afterwards. A failure ends it.
+  // Called at least every HETRA_WAIT_SLICE: `watch` during the HELLOs, and `watch_later` during the
+  // READYs. A failure ends the bootstrap.
   hetra_status (*watch)(void *context), (*watch_later)(void *context);
   void *context;
   int32_t link_peers[HETRA_MAX_GROUP_SIZE];  // of the ranks, on the link
@@ -27,13 +28,13 @@ typedef struct hetra_net_bootstrap {
   hetra_frame refusal;
 } hetra_net_bootstrap;
 
-HETRA_MUST_CHECK hetra_status hetra_net_bootstrap_greet(hetra_net_bootstrap *net);
+HETRA_MUST_CHECK hetra_status hetra_net_bootstrap_begin(hetra_net_bootstrap *net);
 
-// Moves the link, and fails if a rank has refused.
+// Polls the link, and fails if a rank has sent a REFUSAL or is lost.
 HETRA_MUST_CHECK hetra_status hetra_net_bootstrap_check(hetra_net_bootstrap *net);
 
-// Ends the meeting with how it has gone for this rank, and gives how it has gone for all.
-HETRA_MUST_CHECK hetra_status hetra_net_bootstrap_conclude(hetra_net_bootstrap *net,
-                                                           hetra_status status);
+// Sends READY or a REFUSAL, by this rank's `status`, and returns the outcome for all ranks.
+HETRA_MUST_CHECK hetra_status hetra_net_bootstrap_end(hetra_net_bootstrap *net,
+                                                      hetra_status status);
 
 #endif

@@ -24,63 +24,64 @@ static bool is_named(const char *path, const char *name) {
   return name && hetra_config_is(name, stem);
 }
 
-typedef struct quest {
+typedef struct search_state {
   const hetra_transport_request *request;
   hetra_transport *transport;
-  const char *favourite;
-  bool tries_favourite;  // or the rest
+  const char *preferred;
+  bool tries_preferred;  // or the rest
   hetra_status status;
-  char refusals[HETRA_MESSAGE_SIZE], verdict[HETRA_MESSAGE_SIZE];
-} quest;
+  char refusals[HETRA_MESSAGE_SIZE], last_error[HETRA_MESSAGE_SIZE];
+} search_state;
 
-static void ask(const char *path, void *context) {
-  quest *q = context;
-  if (q->status != HETRA_ERROR_NO_TRANSPORT || is_named(path, q->favourite) != q->tries_favourite) {
+static void try_module(const char *path, void *context) {
+  search_state *s = context;
+  if (s->status != HETRA_ERROR_NO_TRANSPORT || is_named(path, s->preferred) != s->tries_preferred) {
     return;
   }
   hetra_transport_connect connect;
-  *q->transport = (hetra_transport){sizeof(hetra_transport)};
-  if (load(path, &connect) == HETRA_OK) q->status = connect(q->request, q->transport);
-  snprintf(q->verdict, sizeof q->verdict, "%s", hetra_error_message());
-  hetra_append(q->refusals, sizeof q->refusals, "\n  %s: %s", path, q->verdict);
+  *s->transport = (hetra_transport){sizeof(hetra_transport)};
+  if (load(path, &connect) == HETRA_OK) s->status = connect(s->request, s->transport);
+  snprintf(s->last_error, sizeof s->last_error, "%s", hetra_error_message());
+  hetra_append(s->refusals, sizeof s->refusals, "\n  %s: %s", path, s->last_error);
 }
 
 hetra_status hetra_transports_connect(hetra_transport_request *request,
                                       hetra_transport *transport) {
   request->struct_size = sizeof *request;
   const char *chosen = hetra_config_text("HETRA_TRANSPORT");
-  // The launcher's namesake goes first, so that the other MPI is not even loaded.
-  quest q = {request, transport, chosen ? chosen : hetra_launcher_name(), true,
-             HETRA_ERROR_NO_TRANSPORT};
-  hetra_status search = hetra_modules_list_transports(ask, &q);
-  if (q.status == HETRA_ERROR_NO_TRANSPORT) HETRA_TRY(search);
-  q.tries_favourite = false;
-  if (!chosen && q.status == HETRA_ERROR_NO_TRANSPORT)
-    search = hetra_modules_list_transports(ask, &q);
-  if (q.status == HETRA_OK) {
+  // The transport named after the launcher is tried first, so that the other MPI is not even
+  // loaded.
+  search_state s = {request, transport, chosen ? chosen : hetra_launcher_name(), true,
+                    HETRA_ERROR_NO_TRANSPORT};
+  hetra_status search = hetra_modules_list_transports(try_module, &s);
+  if (s.status == HETRA_ERROR_NO_TRANSPORT) HETRA_TRY(search);
+  s.tries_preferred = false;
+  if (!chosen && s.status == HETRA_ERROR_NO_TRANSPORT)
+    search = hetra_modules_list_transports(try_module, &s);
+  if (s.status == HETRA_OK) {
     // Queued calls need the transport, which may have just arranged to end at exit. If this fails,
     // they fail then, and say so.
     static atomic_bool drains_first;
     hetra_ignore(hetra_drain_at_exit(&drains_first));
     return HETRA_OK;
   }
-  if (q.status != HETRA_ERROR_NO_TRANSPORT) return HETRA_FAIL(q.status, "%s", q.verdict);
+  if (s.status != HETRA_ERROR_NO_TRANSPORT) return HETRA_FAIL(s.status, "%s", s.last_error);
   HETRA_TRY(search);
-  if (*q.refusals) return HETRA_FAIL(q.status, "no transport suits this process:%s", q.refusals);
+  if (*s.refusals) return HETRA_FAIL(s.status, "no transport suits this process:%s", s.refusals);
   if (chosen) {
-    return HETRA_FAIL(q.status, "HETRA_TRANSPORT is \"%s\", and there is no module transport-%s.so",
+    return HETRA_FAIL(s.status, "HETRA_TRANSPORT is \"%s\", and there is no module transport-%s.so",
                       chosen, chosen);
   }
-  return HETRA_FAIL(q.status, "no transport is installed; one is built where CMake finds an MPI");
+  return HETRA_FAIL(s.status, "no transport is installed; one is built where CMake finds an MPI");
 }
 
-typedef struct census {
+typedef struct listing {
   int32_t skip;
   hetra_transport_info info;
-} census;
+} listing;
 
 static void examine(const char *path, void *context) {
-  census *c = context;
+  listing *c = context;
   if (c->skip-- != 0) return;
   hetra_transport_connect connect;
   hetra_append(c->info.path, sizeof c->info.path, "%s", path);
@@ -91,12 +92,11 @@ static void examine(const char *path, void *context) {
 }
 
 hetra_status hetra_transport_get_info(int32_t index, hetra_transport_info *info) {
-  census c = {index};
+  listing c = {index};
   HETRA_TRY(hetra_modules_list_transports(examine, &c));
   if (index < 0 || c.skip >= 0) {
     return HETRA_FAIL(HETRA_ERROR_NOT_FOUND, "there is no transport %d; there are %d", index,
                       index - c.skip);
   }
-  return hetra_sized_write("hetra_transport_info", &c.info, sizeof c.info,
-                           HETRA_SIZE_THROUGH(hetra_transport_info, reason), info);
+  return HETRA_SIZED_WRITE(hetra_transport_info, reason, &c.info, info);
 }

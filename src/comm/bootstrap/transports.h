@@ -1,4 +1,4 @@
-// Transports that come in modules.
+// Finding and loading transport modules. transports/mpi is an example of one.
 #ifndef HETRA_COMM_BOOTSTRAP_TRANSPORTS_H
 #define HETRA_COMM_BOOTSTRAP_TRANSPORTS_H
 

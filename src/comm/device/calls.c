@@ -103,7 +103,7 @@ hetra_status hetra_device_route(hetra_group *group, hetra_device_comm *comm,
   return hetra_enqueue_end(&r.enqueue, status);
 }
 
-// ---- The group's own fabric
+// ---- The group's own communicator
 
 static hetra_status dispatch(hetra_group *group, hetra_device_comm *comm,
                              const hetra_routing *routing, const hetra_operands *operands,

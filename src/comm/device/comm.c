@@ -1,4 +1,4 @@
-// Choosing a way. Every step of it ends in a vote, so the ranks take each turn together.
+// Choosing a method. Every stage ends in a status all-gather, so all ranks take the same branch.
 #include "comm/device/comm.h"
 
 #include "base/os/heap.h"
@@ -12,56 +12,57 @@
 
 static_assert(HETRA_MAX_DEVICE_RANKS <= HETRA_MAX_TERMS, "a device may have no kernels");
 
-// ---- Votes
+// ---- The status all-gather
 
-typedef struct ballot {
+typedef struct status_entry {
   hetra_status status;
   char reason[200];
   char bytes[HETRA_GATHER_STATUS_BYTES];
-} ballot;
+} status_entry;
 
-typedef struct poll {
+typedef struct status_gather {
   hetra_call call;
-  ballot mine;
+  status_entry mine;
   size_t size;
   char *all;
-  ballot *first_refusal;
-} poll;
+  status_entry *first_failure;
+} status_gather;
 
-static hetra_status run_poll(hetra_channel *channel, const hetra_call *call) {
-  const poll *p = (const poll *)call;
+static hetra_status run_status_gather(hetra_channel *channel, const hetra_call *call) {
+  const status_gather *p = (const status_gather *)call;
   memcpy(hetra_channel_outbox(channel), &p->mine, sizeof p->mine);
   hetra_channel_publish(channel, HETRA_EVERY_PEER, 0, sizeof p->mine);
   HETRA_TRY(hetra_channel_exchange(channel));
   for (int32_t rank = channel->size - 1; rank >= 0; rank--) {
-    const ballot *theirs =
-        rank == channel->rank ? &p->mine : (const ballot *)hetra_channel_inbox(channel, rank);
+    const status_entry *theirs =
+        rank == channel->rank ? &p->mine : (const status_entry *)hetra_channel_inbox(channel, rank);
     if (p->size) memcpy(p->all + (size_t)rank * p->size, theirs->bytes, p->size);
-    if (theirs->status != HETRA_OK) *p->first_refusal = *theirs;
+    if (theirs->status != HETRA_OK) *p->first_failure = *theirs;
   }
   return HETRA_OK;
 }
 
 hetra_status hetra_device_comm_gather_status(const hetra_device_comm *comm, hetra_status status,
                                              const void *mine, size_t size, void *all) {
-  ballot refusal = {HETRA_OK};
-  poll p = {
+  status_entry failure = {HETRA_OK};
+  status_gather p = {
       {comm->group,
        {.collective = HETRA_COLLECTIVE_DEVICE_SETUP, .traits = hetra_method_traits(comm->method)},
-       .body = run_poll},
+       .body = run_status_gather},
       {status},
       size,
       all,
-      &refusal};
+      &failure};
   if (status != HETRA_OK) {
     hetra_append(p.mine.reason, sizeof p.mine.reason, "on rank %d, %s", comm->group->channel.rank,
                  hetra_error_message());
   }
+  assert(size <= sizeof p.mine.bytes);
   if (size) memcpy(p.mine.bytes, mine, size);
   hetra_stream *stream;
   HETRA_TRY(hetra_host_stream(hetra_current_device(), &stream));
   HETRA_TRY(hetra_call_submit(&p.call, sizeof p, NULL, stream));
-  return refusal.status == HETRA_OK ? HETRA_OK : HETRA_FAIL(refusal.status, "%s", refusal.reason);
+  return failure.status == HETRA_OK ? HETRA_OK : HETRA_FAIL(failure.status, "%s", failure.reason);
 }
 
 // ---- The known-answer check. A driver can say that a peer is reachable and then read zeros.
@@ -120,7 +121,7 @@ static hetra_status check_known(hetra_device_comm *comm, hetra_stream *stream) {
   return hetra_device_comm_gather_status(comm, verdict, NULL, 0, NULL);
 }
 
-static hetra_status prove(hetra_device_comm *comm) {
+static hetra_status self_test(hetra_device_comm *comm) {
   hetra_stream *stream = NULL;
   hetra_status status = hetra_driver_of(comm->device)->table.stream_create
                             ? hetra_stream_create(comm->device, 0, &stream)
@@ -133,15 +134,15 @@ static hetra_status prove(hetra_device_comm *comm) {
 
 // ---- Opening
 
-static void close_ways(hetra_device_comm *comm) {
+static void close_methods(hetra_device_comm *comm) {
   hetra_window_close(comm->window);
   hetra_transport_comm_close(comm->transport_comm);
   comm->window = NULL;
   comm->transport_comm = NULL;
 }
 
-static hetra_status try_way(hetra_device_comm *comm, hetra_method method,
-                            const hetra_device_comm_options *options) {
+static hetra_status try_method(hetra_device_comm *comm, hetra_method method,
+                               const hetra_device_comm_options *options) {
   comm->method = method;
   if (method == HETRA_BY_PEER_MEMORY) {
     comm->name = hetra_driver_of(comm->device)->table.peer_memory;
@@ -151,7 +152,7 @@ static hetra_status try_way(hetra_device_comm *comm, hetra_method method,
     HETRA_TRY(hetra_transport_comm_open(comm, options->name, &comm->transport_comm));
     comm->name = hetra_transport_comm_name(comm->transport_comm);
   }
-  return options->capturing ? HETRA_OK : prove(comm);
+  return options->capturing ? HETRA_OK : self_test(comm);
 }
 
 static bool is_named(const char *name, const char *method) {
@@ -167,12 +168,12 @@ static hetra_status choose(hetra_device_comm *comm, const hetra_device_comm_opti
       [HETRA_BY_TRANSPORT] = options->name ? !by_memory : table->device_transport != NULL};
   for (hetra_method method = HETRA_BY_PEER_MEMORY; method <= HETRA_BY_TRANSPORT; method++) {
     if (!worth_trying[method]) continue;
-    hetra_status status = try_way(comm, method, options);
+    hetra_status status = try_method(comm, method, options);
     if (status == HETRA_OK) return HETRA_OK;
     hetra_append(comm->fallback, sizeof comm->fallback, "%s%s cannot be used: %s",
                  *comm->fallback ? "; " : "", options->name ? options->name : comm->name,
                  hetra_error_message());
-    close_ways(comm);
+    close_methods(comm);
     hetra_messages_mute();
     bool is_broken = hetra_channel_check_open(&comm->group->channel) != HETRA_OK;
     hetra_messages_unmute();
@@ -212,7 +213,7 @@ hetra_status hetra_device_comm_open(hetra_group *group, hetra_device device,
   hetra_status status = hetra_default_stream(device, &started);
   if (status == HETRA_OK && !(opened = HETRA_NEW(hetra_device_comm)))
     status = HETRA_ERROR_OUT_OF_MEMORY;
-  // A rank that has failed votes all the same, or its peers would wait for it.
+  // A rank that has failed still joins the all-gather, or its peers would wait for it.
   status = hetra_device_comm_gather_status(&blank, status, NULL, 0, NULL);
   if (!opened) return status;
   *opened = blank;
@@ -234,7 +235,7 @@ hetra_device_comm *hetra_device_comm_retain(hetra_device_comm *comm) {
 void hetra_device_comm_release(hetra_device_comm *comm) {
   if (!comm || !hetra_reference_drop(&comm->references)) return;
   // A forked child has neither the threads nor the driver.
-  if (!hetra_channel_is_inherited(&comm->group->channel)) close_ways(comm);
+  if (!hetra_channel_is_inherited(&comm->group->channel)) close_methods(comm);
   hetra_heap_free(comm);
 }
 
@@ -256,7 +257,7 @@ void hetra_device_comm_slot_close(hetra_device_comm_slot *slot) {
   hetra_device_comm_release(comm);
 }
 
-// With the lock, which it lets go of while the ranks meet.
+// Called with the slot locked. It unlocks while the communicator opens, which is collective.
 static hetra_status fill(hetra_device_comm_slot *slot, hetra_group *group, hetra_device device,
                          const hetra_device_comm_options *options, hetra_device_comm **comm) {
   if (slot->vacated) return HETRA_FAIL(HETRA_ERROR_INVALID_STATE, "the workspace has been closed");

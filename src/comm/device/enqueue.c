@@ -1,6 +1,6 @@
 // The halves of the outbox alternate, and nothing more is needed to protect a window's: a rank
-// fills one again only after the next round's meeting, which its peers reach once they have read
-// it.
+// fills one again only after the next round's host barrier, which its peers reach once they have
+// read it.
 #include "comm/device/enqueue.h"
 
 #include "comm/device/calls.h"
@@ -13,14 +13,14 @@
 #include "ops/launch.h"
 
 #define ALIGNMENT 256
-// Of an inbox. A round costs tens of microseconds, which these hide at their way's speed.
+// The size of an inbox for each method: enough to hide a round's tens of microseconds.
 #define STAGED_BYTES (INT64_C(4) << 20)
 #define TRANSPORT_BYTES (INT64_C(32) << 20)
 #define SMALL_GAP 4096  // bytes that cost less to copy than a copy costs to queue
 
 // ---- Tasks
 
-static void release_fabric(const hetra_call *call) {
+static void release_comm(const hetra_call *call) {
   hetra_device_comm_release(((const hetra_host_barrier *)call)->comm);
 }
 
@@ -53,10 +53,10 @@ static hetra_status queue_task(hetra_enqueue *enqueue, hetra_host_barrier *task,
                                hetra_stream *stream) {
   if (enqueue->sharded && !enqueue->sequence) HETRA_TRY(fetch_parameters(enqueue, task));
   task->call = (hetra_call){enqueue->group, enqueue->description,          task->call.body,
-                            release_fabric, .sequence = enqueue->sequence, .has_more = has_more};
+                            release_comm,   .sequence = enqueue->sequence, .has_more = has_more};
   task->comm = hetra_device_comm_retain(enqueue->comm);
   hetra_status status = hetra_call_queue_part(&task->call, sizeof *task, stream);
-  if (task->call.release) release_fabric(&task->call);  // it was refused before it was queued
+  if (task->call.release) release_comm(&task->call);  // it was refused before it was queued
   enqueue->sequence = task->call.sequence;
   return status;
 }
@@ -95,7 +95,7 @@ static hetra_status prepare_capture(hetra_enqueue *enqueue) {
 }
 
 // A unit that is too large for a window is staged.
-static hetra_status choose_way(hetra_enqueue *enqueue, const hetra_enqueue_plan *plan) {
+static hetra_status choose_method(hetra_enqueue *enqueue, const hetra_enqueue_plan *plan) {
   enqueue->method = HETRA_BY_STAGING;
   if (enqueue->capturing) return prepare_capture(enqueue);
   if (!enqueue->comm) return HETRA_OK;
@@ -127,7 +127,7 @@ static hetra_status find_memory(hetra_enqueue *enqueue) {
   }
   if (enqueue->window) {
     enqueue->base =
-        (hetra_term){enqueue->window->buffers[enqueue->rank], enqueue->window->room_bytes};
+        (hetra_term){enqueue->window->buffers[enqueue->rank], enqueue->window->heap_bytes};
     enqueue->half = enqueue->window->half;
     return hetra_stream_wait_event(enqueue->stream, enqueue->window->used);
   }
@@ -153,7 +153,7 @@ hetra_status hetra_enqueue_begin(hetra_enqueue *enqueue, hetra_group *group,
                              .description = plan->description,
                              .sharded = plan->sharded,
                              .capturing = hetra_stream_capture(stream) != 0};
-  HETRA_TRY(choose_way(enqueue, plan));
+  HETRA_TRY(choose_method(enqueue, plan));
   enqueue->description.traits |= hetra_method_traits(enqueue->method);
   enqueue->closes = !enqueue->capturing && (plan->whole || enqueue->method == HETRA_BY_TRANSPORT);
   cut(enqueue, plan);
@@ -168,6 +168,7 @@ hetra_status hetra_enqueue_begin(hetra_enqueue *enqueue, hetra_group *group,
 // ---- Rounds
 
 hetra_term hetra_enqueue_outbox(const hetra_enqueue *enqueue, int32_t rank) {
+  assert((rank + 1) * enqueue->cell <= enqueue->half_bytes);
   return hetra_term_at(enqueue->base, enqueue->half * enqueue->half_bytes + rank * enqueue->cell);
 }
 
@@ -176,7 +177,7 @@ static hetra_term inbox(const hetra_enqueue *enqueue, int32_t rank) {
 }
 
 bool hetra_enqueue_allows_zero_copy(const hetra_enqueue *enqueue) {
-  return enqueue->window && enqueue->window->room_bytes &&
+  return enqueue->window && enqueue->window->heap_bytes &&
          hetra_has_kernel(enqueue->stream, HETRA_KERNEL_REDUCE);
 }
 
@@ -210,7 +211,7 @@ static hetra_status copy_cells(const hetra_enqueue *enqueue, hetra_term device, 
   return HETRA_OK;
 }
 
-static hetra_status meet(hetra_enqueue *enqueue, hetra_host_barrier *task) {
+static hetra_status queue_barrier(hetra_enqueue *enqueue, hetra_host_barrier *task) {
   task->call.body = hetra_host_barrier_round;
   return queue_task(enqueue, task, enqueue->rounds_left || enqueue->closes, enqueue->stream);
 }
@@ -218,7 +219,7 @@ static hetra_status meet(hetra_enqueue *enqueue, hetra_host_barrier *task) {
 static hetra_status pass_through_host(hetra_enqueue *enqueue, const hetra_round *round) {
   hetra_host_barrier task = {
       .traffic = round->traffic, .cell = enqueue->cell, .divided = round->divided};
-  if (enqueue->size == 1) return enqueue->capturing ? HETRA_OK : meet(enqueue, &task);
+  if (enqueue->size == 1) return enqueue->capturing ? HETRA_OK : queue_barrier(enqueue, &task);
   task.outgoing = enqueue->pinned.data;
   task.incoming = task.outgoing + enqueue->half_bytes;
   hetra_term outbox = hetra_enqueue_outbox(enqueue, 0);
@@ -228,11 +229,11 @@ static hetra_status pass_through_host(hetra_enqueue *enqueue, const hetra_round 
   }
   HETRA_TRY(round->divided ? copy_cells(enqueue, outbox, task.outgoing, round->traffic.sends, true)
                            : copy_bytes(enqueue, outbox, task.outgoing, shared, true));
-  HETRA_TRY(meet(enqueue, &task));
+  HETRA_TRY(queue_barrier(enqueue, &task));
   return copy_cells(enqueue, inbox(enqueue, 0), task.incoming, round->traffic.receives, false);
 }
 
-static hetra_status pass_through_conduit(const hetra_enqueue *enqueue, const hetra_round *round) {
+static hetra_status pass_through_transport(const hetra_enqueue *enqueue, const hetra_round *round) {
   hetra_device_span sends[HETRA_MAX_DEVICE_RANKS], receives[HETRA_MAX_DEVICE_RANKS];
   for (int32_t rank = 0; rank < enqueue->size; rank++) {
     hetra_term from = hetra_enqueue_outbox(enqueue, round->divided ? rank : 0),
@@ -246,13 +247,16 @@ static hetra_status pass_through_conduit(const hetra_enqueue *enqueue, const het
                                        receives);
 }
 
-// Only the meeting learns who lends what, so it leaves the offsets where a kernel can read them.
-static hetra_status borrow(hetra_enqueue *enqueue, hetra_round *round, int64_t into_window) {
-  hetra_host_barrier task = {.zero_copy_offset = round->lent ? round->lent->offset : -1,
-                             .into_loan = round->into_loan,
-                             .into_window = into_window,
-                             .shifts = enqueue->window->shifts};
-  HETRA_TRY(meet(enqueue, &task));
+// Only the host barrier learns which ranks' inputs are zero-copy, so it leaves the offsets where a
+// kernel can read them.
+static hetra_status exchange_zero_copy(hetra_enqueue *enqueue, hetra_round *round,
+                                       int64_t window_offset) {
+  hetra_host_barrier task = {
+      .zero_copy_offset = round->zero_copy_input ? round->zero_copy_input->offset : -1,
+      .input_offset = round->input_offset,
+      .window_offset = window_offset,
+      .shifts = enqueue->window->shifts};
+  HETRA_TRY(queue_barrier(enqueue, &task));
   hetra_term shifts = hetra_term_at(enqueue->base, 2 * enqueue->half_bytes);
   round->shifts =
       hetra_packed_view(shifts, enqueue->stream->device, HETRA_I64, 1, &(int64_t){enqueue->size});
@@ -261,20 +265,21 @@ static hetra_status borrow(hetra_enqueue *enqueue, hetra_round *round, int64_t i
 }
 
 hetra_status hetra_enqueue_exchange(hetra_enqueue *enqueue, hetra_round *round) {
+  assert(enqueue->rounds_left > 0 && (!round->is_zero_copy || (round->divided && enqueue->window)));
   hetra_term own = hetra_enqueue_outbox(enqueue, round->divided ? enqueue->rank : 0);
   for (int32_t rank = 0; rank < enqueue->size; rank++) {
     round->terms[rank] = enqueue->window         ? (hetra_term){enqueue->window->buffers[rank],
-                                                        round->has_loans ? 0 : own.offset}
+                                                        round->is_zero_copy ? 0 : own.offset}
                          : rank == enqueue->rank ? own
                                                  : inbox(enqueue, rank);
   }
   enqueue->rounds_left--;
   if (enqueue->window) {
-    HETRA_TRY(round->has_loans ? borrow(enqueue, round, own.offset)
-                               : meet(enqueue, &(hetra_host_barrier){0}));
+    HETRA_TRY(round->is_zero_copy ? exchange_zero_copy(enqueue, round, own.offset)
+                                  : queue_barrier(enqueue, &(hetra_host_barrier){0}));
   } else {
     HETRA_TRY(enqueue->method == HETRA_BY_STAGING ? pass_through_host(enqueue, round)
-                                                  : pass_through_conduit(enqueue, round));
+                                                  : pass_through_transport(enqueue, round));
   }
   enqueue->half ^= 1;
   return HETRA_OK;
@@ -282,8 +287,10 @@ hetra_status hetra_enqueue_exchange(hetra_enqueue *enqueue, hetra_round *round) 
 
 // ---- Ending
 
-// Ranks that took different numbers of rounds have met after their last reads, and start afresh.
+// Ranks that took different numbers of rounds have passed a barrier after their last reads, and
+// start afresh.
 static hetra_status finish(hetra_enqueue *enqueue) {
+  assert(enqueue->rounds_left == 0);
   hetra_host_barrier task = {.call.body = hetra_host_barrier_close};
   if (enqueue->closes) HETRA_TRY(queue_task(enqueue, &task, false, enqueue->stream));
   if (enqueue->window) enqueue->window->half = enqueue->closes ? 0 : enqueue->half;

@@ -1,9 +1,9 @@
-// A relay: one call on devices while it is being queued. It hides which way the bytes go.
+// One collective on devices while it is being enqueued. It hides the method by which bytes move.
 //
-// A call is a series of rounds. In each, a rank's device fills an outbox and the relay then gives
-// terms: where that device can read each rank's cell. An outbox is one cell for all who want it, or
-// is divided into one for each rank. A round's terms last until the exchange after the next begins
-// if they are this rank's own, and otherwise until the next one.
+// A call is a series of rounds. In each, a rank's device fills an outbox and the exchange then
+// gives the terms: the places where that device can read each rank's cell. An outbox is one cell
+// for all who want it, or is divided into one for each rank. A round's terms last until the
+// exchange after the next begins if they are this rank's own, and otherwise until the next one.
 #ifndef HETRA_COMM_DEVICE_ENQUEUE_H
 #define HETRA_COMM_DEVICE_ENQUEUE_H
 
@@ -11,10 +11,10 @@
 #include "comm/group/fused_call.h"
 #include "hetra/memory.h"
 
-// All ranks give the same, except that uneven calls' `longest` may differ.
+// A call's plan is the same on all ranks, except that uneven calls' `longest` may differ.
 typedef struct hetra_enqueue_plan {
   hetra_description description;
-  bool divides;     // some round does
+  bool divides;     // some round has a divided outbox
   int64_t unit;     // bytes that a piece keeps together
   int64_t longest;  // bytes of the longest part
   int64_t rounds_per_piece;
@@ -28,10 +28,10 @@ typedef struct hetra_enqueue {
   int64_t piece;   // the most bytes of a part that one round moves: whole units
   int64_t pieces;  // at least 1
 
-  // The rest is the relay's own.
+  // The rest is private to enqueue.c.
   hetra_group *group;
   hetra_device_comm *comm;
-  struct hetra_window *window;  // if the call goes that way
+  struct hetra_window *window;  // if the call uses peer memory
   hetra_description description;
   hetra_method method;
   bool capturing, closes;
@@ -47,18 +47,20 @@ typedef struct hetra_enqueue {
 typedef struct hetra_round {
   bool divided;
   hetra_traffic traffic;
-  // A divided round that hetra_enqueue_allows_zero_copy allows: peers read this rank's cells from
-  // `lent`, if that is not NULL, and its own cell lies `into_loan` bytes into anyone's.
-  bool has_loans;
-  const hetra_view *lent;
-  int64_t into_loan;
+  // Zero-copy, for a divided round that hetra_enqueue_allows_zero_copy allows. Peers read this
+  // rank's cells straight from `zero_copy_input`, unless that is NULL. This rank's cell lies
+  // `input_offset` bytes into any rank's zero-copy input.
+  bool is_zero_copy;
+  const hetra_view *zero_copy_input;
+  int64_t input_offset;
 
   // Set by the exchange.
   hetra_term terms[HETRA_MAX_DEVICE_RANKS];
-  hetra_view shifts;  // for HETRA_KERNEL_REDUCE, if it has loans
+  hetra_view shifts;  // for HETRA_KERNEL_REDUCE, in a zero-copy round
 } hetra_round;
 
-// Claims the group. If this succeeds, make exactly the planned rounds and then end the relay.
+// Claims the group. If this succeeds, make exactly the planned rounds and then call
+// hetra_enqueue_end.
 HETRA_MUST_CHECK hetra_status hetra_enqueue_begin(hetra_enqueue *enqueue, hetra_group *group,
                                                   hetra_device_comm *comm,
                                                   const hetra_enqueue_plan *plan,
@@ -67,7 +69,8 @@ HETRA_MUST_CHECK hetra_status hetra_enqueue_begin(hetra_enqueue *enqueue, hetra_
 // Where the next round's cell for `rank` goes. An undivided outbox is rank 0's.
 hetra_term hetra_enqueue_outbox(const hetra_enqueue *enqueue, int32_t rank);
 
-// Whether rounds can have loans, which is the same on every rank; and whether `view` can be one.
+// Whether rounds can be zero-copy, which is the same on every rank; and whether peers can read
+// `view` in place.
 bool hetra_enqueue_allows_zero_copy(const hetra_enqueue *enqueue);
 bool hetra_enqueue_can_zero_copy(const hetra_enqueue *enqueue, const hetra_view *view);
 

@@ -76,7 +76,7 @@ hetra_status hetra_host_barrier_open(hetra_channel *channel, const hetra_call *c
   HETRA_TRY(step(channel, task, &(header){0}));
   if (hetra_is_uneven(&call->description)) {
     HETRA_TRY(compare_counts(channel, task));
-    HETRA_TRY(step(channel, task, &(header){0}));  // which a rank that disagrees never takes
+    HETRA_TRY(step(channel, task, &(header){0}));  // a rank that disagrees never gets here
   }
   if (is_by_transport(task) && call->has_more) {
     hetra_transport_comm_start_clock(task->comm->transport_comm, hetra_channel_timeout(channel));
@@ -141,12 +141,12 @@ static void receive_chunks(const cursor *c) {
   }
 }
 
-static void find_loans(const hetra_channel *channel, const hetra_host_barrier *task) {
+static void compute_shifts(const hetra_channel *channel, const hetra_host_barrier *task) {
   for (int32_t rank = 0; rank < channel->size; rank++) {
     int64_t zero_copy_offset = rank == channel->rank ? task->zero_copy_offset
                                                      : header_from(channel, rank)->zero_copy_offset;
     task->shifts[rank] =
-        zero_copy_offset < 0 ? task->into_window : zero_copy_offset + task->into_loan;
+        zero_copy_offset < 0 ? task->window_offset : zero_copy_offset + task->input_offset;
   }
 }
 
@@ -159,6 +159,6 @@ hetra_status hetra_host_barrier_round(hetra_channel *channel, const hetra_call *
     HETRA_TRY(step(channel, task, &state));
     if (task->incoming) receive_chunks(&c);
   }
-  if (task->shifts) find_loans(channel, task);
+  if (task->shifts) compute_shifts(channel, task);
   return HETRA_OK;
 }

@@ -45,13 +45,14 @@ typedef struct hetra_piecework {
 #define HETRA_OPERAND(name) \
   (int)((offsetof(hetra_kernel, name) - offsetof(hetra_kernel, operands)) / sizeof(void *))
 
-// Each sets an operand, unless the view is NULL. Add the kernel's first operand first.
+// Each `add` function sets an operand, unless the view is NULL. Add the kernel's first operand
+// first.
 void hetra_piecework_add(hetra_piecework *work, int slot, const hetra_view *view,
                          hetra_access access);
-// Of the indices in `range` along one dimension.
+// Adds the indices in `range` along one dimension.
 void hetra_piecework_add_slice(hetra_piecework *work, int slot, const hetra_view *view,
                                int32_t dimension, hetra_range range);
-// Of some elements, as rows of `columns` or, if that is 0, as one row.
+// Adds some elements, as rows of `columns` or, if that is 0, as one row.
 void hetra_piecework_add_rows(hetra_piecework *work, int slot, const hetra_view *view,
                               hetra_range elements, int64_t columns, hetra_access access);
 

@@ -7,7 +7,7 @@
 #include "comm/device/enqueue.h"
 #include "comm/device/pieces.h"
 
-// From here on, fewer bytes are worth a second meeting.
+// From here on, fewer bytes are worth a second host barrier.
 #define TWO_SHOT_BYTES (INT64_C(512) * 1024)
 #define GRAIN 64  // bytes that stay together where there are no rows to keep whole
 
@@ -38,7 +38,7 @@ static hetra_view packed(const flow *f, hetra_term place, hetra_range elements) 
 
 // ---- Kernels. Each does nothing for an empty range.
 
-// This rank's own term.
+// Writes this rank's own term to `place`: its input, or its experts' mixture.
 static hetra_status produce(const flow *f, hetra_range elements, hetra_term place) {
   const hetra_moe *moe = &f->call->moe;
   if (!moe->experts || !elements.count) {
@@ -127,7 +127,7 @@ static hetra_status finish(const flow *f, hetra_term input, const hetra_round *r
   return hetra_piecework_launch(&work);
 }
 
-// Into the outbox.
+// Sums the round's terms into the outbox.
 static hetra_status sum(const flow *f, const hetra_round *round, hetra_term own,
                         hetra_range elements) {
   if (!elements.count) return HETRA_OK;
@@ -135,12 +135,12 @@ static hetra_status sum(const flow *f, const hetra_round *round, hetra_term own,
   hetra_view output = packed(f, hetra_enqueue_outbox(&f->enqueue, 0), elements);
   begin(f, &work, HETRA_KERNEL_REDUCE, own, round, elements);
   hetra_piecework_add(&work, HETRA_OPERAND(reduce.output), &output, HETRA_WRITE);
-  hetra_piecework_add(&work, HETRA_OPERAND(reduce.shifts), round->has_loans ? &round->shifts : NULL,
-                      HETRA_READ);
+  hetra_piecework_add(&work, HETRA_OPERAND(reduce.shifts),
+                      round->is_zero_copy ? &round->shifts : NULL, HETRA_READ);
   return hetra_piecework_launch(&work);
 }
 
-// Into the outbox.
+// Adds the residual to `sums`, and writes the norm into the outbox.
 static hetra_status normalise(const flow *f, hetra_term sums, hetra_range elements) {
   if (!elements.count) return HETRA_OK;
   hetra_piecework work;
@@ -175,21 +175,21 @@ static hetra_status one_shot(flow *f, int64_t index) {
   return finish(f, round.terms[enqueue->rank], &round, piece);
 }
 
-// Leaves the sums of this rank's piece in the outbox. A lent input is free once the next round has
-// met, which is why only these algorithms read in place.
+// Leaves the sums of this rank's piece in the outbox. A zero-copy input is free once the next
+// round's barrier has passed, which is why only these algorithms read in place.
 static hetra_status sum_own_piece(flow *f, int64_t index) {
   hetra_enqueue *enqueue = &f->enqueue;
   hetra_range own = piece_of(f, enqueue->rank, index);
-  hetra_round round = {.divided = true, .into_loan = own.first * f->size};
-  round.has_loans = hetra_enqueue_allows_zero_copy(enqueue) && !f->call->moe.experts &&
-                    f->unit * f->size % 16 == 0;
-  if (round.has_loans && hetra_enqueue_can_zero_copy(enqueue, f->call->input))
-    round.lent = f->call->input;
+  hetra_round round = {.divided = true, .input_offset = own.first * f->size};
+  round.is_zero_copy = hetra_enqueue_allows_zero_copy(enqueue) && !f->call->moe.experts &&
+                       f->unit * f->size % 16 == 0;
+  if (round.is_zero_copy && hetra_enqueue_can_zero_copy(enqueue, f->call->input))
+    round.zero_copy_input = f->call->input;
   for (int32_t rank = 0; rank < enqueue->size; rank++) {
     hetra_range theirs = piece_of(f, rank, index);
     round.traffic.sends[rank] = theirs.count * f->size;
     round.traffic.receives[rank] = own.count * f->size;
-    if (!round.lent) HETRA_TRY(produce(f, theirs, hetra_enqueue_outbox(enqueue, rank)));
+    if (!round.zero_copy_input) HETRA_TRY(produce(f, theirs, hetra_enqueue_outbox(enqueue, rank)));
   }
   hetra_term own_cell = hetra_enqueue_outbox(enqueue, enqueue->rank);
   HETRA_TRY(hetra_enqueue_exchange(enqueue, &round));
@@ -234,7 +234,8 @@ static hetra_status sharded(flow *f, int64_t index) {
   return HETRA_OK;
 }
 
-// Two ranks move as many bytes either way, so only reading in place can repay the second meeting.
+// Two ranks move as many bytes either way, so only reading in place can repay the second host
+// barrier.
 static hetra_algorithm choose(const flow *f, int32_t ranks, const hetra_device_comm *comm) {
   bool pays = ranks > 2 || (ranks == 2 && comm && comm->method == HETRA_BY_PEER_MEMORY);
   return pays && f->total * f->size >= TWO_SHOT_BYTES ? HETRA_ALGORITHM_TWO_SHOT

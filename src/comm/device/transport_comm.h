@@ -1,6 +1,6 @@
-// A conduit: a back end's device transport, open between the ranks, and a thread that watches it.
+// A communicator of a back end's device transport, such as NCCL, and its watchdog thread.
 //
-// A transport's kernels wait for their peers on the device, where they see no failure. The thread
+// A transport's kernels wait for their peers on the device, where they see no failure. The watchdog
 // aborts them when the group fails, a rank dies or a call outlasts the group's timeout.
 #ifndef HETRA_COMM_DEVICE_TRANSPORT_COMM_H
 #define HETRA_COMM_DEVICE_TRANSPORT_COMM_H
@@ -13,23 +13,23 @@ typedef struct hetra_transport_comm hetra_transport_comm;
 // NULL.
 HETRA_MUST_CHECK hetra_status hetra_transport_comm_open(const hetra_device_comm *comm,
                                                         const char *name,
-                                                        hetra_transport_comm **transport_comm);
+                                                        hetra_transport_comm **self);
 
 // Returns at once, and no longer uses the group. Accepts NULL.
-void hetra_transport_comm_close(hetra_transport_comm *transport_comm);
+void hetra_transport_comm_close(hetra_transport_comm *self);
 
-const char *hetra_transport_comm_name(const hetra_transport_comm *transport_comm);
+const char *hetra_transport_comm_name(const hetra_transport_comm *self);
 
-HETRA_MUST_CHECK hetra_status hetra_transport_comm_exchange(hetra_transport_comm *transport_comm,
+HETRA_MUST_CHECK hetra_status hetra_transport_comm_exchange(hetra_transport_comm *self,
                                                             hetra_stream *stream,
                                                             const hetra_device_span *sends,
                                                             const hetra_device_span *receives);
 
 // The stream has reached a call's exchanges, which have the group's timeout from now.
-void hetra_transport_comm_start_clock(hetra_transport_comm *transport_comm, int64_t timeout);
+void hetra_transport_comm_start_clock(hetra_transport_comm *self, int64_t timeout);
 
-// It has passed them. Fails the group if they did not all succeed.
-HETRA_MUST_CHECK hetra_status hetra_transport_comm_stop_clock(hetra_transport_comm *transport_comm,
+// The stream has passed the call's exchanges. Fails the group if they did not all succeed.
+HETRA_MUST_CHECK hetra_status hetra_transport_comm_stop_clock(hetra_transport_comm *self,
                                                               hetra_channel *channel);
 
 #endif

@@ -9,32 +9,34 @@
 #define SMALLEST_HALF (INT64_C(1) << 20)
 #define USUAL_HALF (INT64_C(8) << 20)
 #define LARGEST_HALF (INT64_C(32) << 20)
-#define LARGEST_ROOM (INT64_C(1) << 30)
+#define LARGEST_HEAP (INT64_C(1) << 30)
 
 static const hetra_backend *table_of(const hetra_window *window) {
   return &hetra_driver_of(window->device)->table;
 }
 
 static int64_t size_of(const hetra_window *window) {
-  return window->room_bytes + 2 * window->half_bytes + SHIFT_BYTES;
+  return window->heap_bytes + 2 * window->half_bytes + SHIFT_BYTES;
 }
 
 // ---- Opening
 
-typedef struct offer {
+typedef struct exported_buffer {
   void *buffer;
   int32_t device;
   char handle[HETRA_BACKEND_BUFFER_HANDLE];
-} offer;
+} exported_buffer;
 
-static_assert(sizeof(offer) <= HETRA_GATHER_STATUS_BYTES, "it travels in a vote");
+static_assert(sizeof(exported_buffer) <= HETRA_GATHER_STATUS_BYTES,
+              "the status all-gather has room");
 
 static bool shares_process(const hetra_channel *channel, int32_t rank) {
   return channel->peer_table.processes[rank].token ==
          channel->peer_table.processes[channel->rank].token;
 }
 
-static hetra_status make_offer(hetra_window *window, const hetra_channel *channel, offer *mine) {
+static hetra_status export_buffer(hetra_window *window, const hetra_channel *channel,
+                                  exported_buffer *mine) {
   const hetra_backend *table = table_of(window);
   if (hetra_channel_spans_hosts(channel)) {
     return HETRA_FAIL(HETRA_ERROR_UNSUPPORTED, "the group spans hosts");
@@ -55,8 +57,8 @@ static hetra_status make_offer(hetra_window *window, const hetra_channel *channe
   return HETRA_OK;
 }
 
-static hetra_status take_offers(hetra_window *window, const hetra_channel *channel,
-                                const offer *all) {
+static hetra_status import_buffers(hetra_window *window, const hetra_channel *channel,
+                                   const exported_buffer *all) {
   const hetra_backend *table = table_of(window);
   int32_t device = window->device.index;
   for (int32_t rank = 0; rank < window->size; rank++) {
@@ -71,9 +73,9 @@ static hetra_status take_offers(hetra_window *window, const hetra_channel *chann
   return HETRA_OK;
 }
 
-// A peer may still be at the meeting, which only the group's failure is sure to end. If it has got
-// in first, its account would lack the cause.
-static hetra_status call_off(hetra_group *group, hetra_status status) {
+// Fails the group, since a peer may still be waiting in the bootstrap of `readers`. Keeps this
+// thread's message: a peer's failure may have been recorded first, and lacks the cause.
+static hetra_status fail_group(hetra_group *group, hetra_status status) {
   hetra_saved_message cause;
   hetra_message_save(&cause);
   hetra_channel_fail(&group->channel, status);
@@ -84,25 +86,25 @@ static hetra_status call_off(hetra_group *group, hetra_status status) {
 static hetra_status share(hetra_window *window, const hetra_device_comm *comm,
                           hetra_status status) {
   const hetra_channel *channel = &comm->group->channel;
-  offer mine = {0}, all[HETRA_MAX_DEVICE_RANKS];
-  if (status == HETRA_OK) status = make_offer(window, channel, &mine);
+  exported_buffer mine = {0}, all[HETRA_MAX_DEVICE_RANKS];
+  if (status == HETRA_OK) status = export_buffer(window, channel, &mine);
   HETRA_TRY(hetra_device_comm_gather_status(comm, status, &mine, sizeof mine, all));
   status = hetra_group_duplicate(comm->group, &window->readers);
-  if (status != HETRA_OK) return call_off(comm->group, status);
+  if (status != HETRA_OK) return fail_group(comm->group, status);
   window->readers->channel.parent = NULL;  // it outlasts the group
   // Nobody imports until every exporter has the means to wait for it.
   HETRA_TRY(hetra_device_comm_gather_status(comm, HETRA_OK, NULL, 0, NULL));
-  return hetra_device_comm_gather_status(comm, take_offers(window, channel, all), NULL, 0, NULL);
+  return hetra_device_comm_gather_status(comm, import_buffers(window, channel, all), NULL, 0, NULL);
 }
 
-static void *dismantle(void *argument);
+static void *destroy_when_closed(void *argument);
 
 // There is room for two buffers of the workspace's capacity, so that a producer can alternate.
 hetra_status hetra_window_open(const hetra_device_comm *comm, int64_t capacity,
                                hetra_window **window) {
   hetra_window *opened = HETRA_NEW(hetra_window);
   if (!opened) return hetra_channel_fail(&comm->group->channel, HETRA_ERROR_OUT_OF_MEMORY);
-  capacity = hetra_round_up(hetra_min(capacity, LARGEST_ROOM / 2), ALIGNMENT);
+  capacity = hetra_round_up(hetra_min(capacity, LARGEST_HEAP / 2), ALIGNMENT);
   *opened = (hetra_window){
       .references = 1,
       .device = comm->device,
@@ -110,10 +112,10 @@ hetra_status hetra_window_open(const hetra_device_comm *comm, int64_t capacity,
       .size = comm->group->channel.size,
       .half_bytes =
           capacity ? hetra_max(SMALLEST_HALF, hetra_min(capacity, LARGEST_HALF)) : USUAL_HALF,
-      .room_bytes = 2 * capacity};
+      .heap_bytes = 2 * capacity};
   // Started now, since closing could not report that it had no thread.
   hetra_thread thread;
-  hetra_status started = hetra_thread_start("hetra-window", dismantle, opened, &thread);
+  hetra_status started = hetra_thread_start("hetra-window", destroy_when_closed, opened, &thread);
   if (started == HETRA_OK) hetra_thread_detach(thread);
   hetra_status status = share(opened, comm, started);
   if (status == HETRA_OK) {
@@ -144,7 +146,7 @@ static bool never(void *unused) {
 static bool is_closed(void *window) { return atomic_load(&((hetra_window *)window)->closed); }
 
 // On a thread of its own, because freeing may wait for the whole device.
-static void *dismantle(void *argument) {
+static void *destroy_when_closed(void *argument) {
   hetra_window *window = argument;
   hetra_wait(&window->closing, is_closed, window, 0, HETRA_FOREVER);
   const hetra_backend *table = table_of(window);
@@ -154,10 +156,10 @@ static void *dismantle(void *argument) {
   }
   hetra_group_close(window->readers);
   hetra_eventcount silent = {0};
-  for (int64_t nap = HETRA_MILLISECOND;
+  for (int64_t pause = HETRA_MILLISECOND;
        is_read_by_peers(window) || atomic_load(&window->references) > 1;
-       nap = hetra_min(2 * nap, HETRA_SECOND)) {
-    hetra_wait(&silent, never, NULL, 0, nap);
+       pause = hetra_min(2 * pause, HETRA_SECOND)) {
+    hetra_wait(&silent, never, NULL, 0, pause);
   }
   void *own = window->buffers[window->rank];
   if (own) table->free(window->device.index, own, size_of(window));
@@ -170,7 +172,7 @@ static void *dismantle(void *argument) {
 
 void hetra_window_close(hetra_window *window) {
   if (!window) return;
-  hetra_reference_add(&window->references);  // so that the bell outlasts its ringing
+  hetra_reference_add(&window->references);  // so that the window outlasts the notification
   atomic_store(&window->closed, true);
   hetra_eventcount_notify(&window->closing);
   hetra_reference_drop(&window->references);  // never the last
@@ -179,32 +181,32 @@ void hetra_window_close(hetra_window *window) {
 // ---- Tensors
 
 typedef struct buffer {
-  hetra_suballocation plot;
+  hetra_suballocation range;
   hetra_window *window;
 } buffer;
 
 static void give_back(void *context) {
   buffer *self = context;
   hetra_window *window = self->window;
-  hetra_suballocation_free(&window->plots, &self->plot);
+  hetra_suballocation_free(&window->heap, &self->range);
   hetra_heap_free(self);
   hetra_reference_drop(&window->references);  // never the last
 }
 
 hetra_status hetra_window_allocate(hetra_window *window, hetra_view view, int64_t bytes,
                                    hetra_tensor **tensor) {
-  if (bytes > window->room_bytes) return HETRA_OK;
+  if (bytes > window->heap_bytes) return HETRA_OK;
   buffer *created = HETRA_NEW(buffer);
   if (!created) return HETRA_ERROR_OUT_OF_MEMORY;
   *created = (buffer){{.size = hetra_round_up(bytes, ALIGNMENT)}, window};
   int64_t used;
-  if (!hetra_suballocate(&window->plots, window->room_bytes, &created->plot, &used)) {
+  if (!hetra_suballocate(&window->heap, window->heap_bytes, &created->range, &used)) {
     hetra_heap_free(created);
     return HETRA_OK;
   }
   hetra_reference_add(&window->references);
   view.data = window->buffers[window->rank];
-  view.offset = created->plot.offset;
+  view.offset = created->range.offset;
   hetra_status status = hetra_tensor_wrap(&view, 0, give_back, created, tensor);
   if (status != HETRA_OK) give_back(created);
   return status;

@@ -1,8 +1,8 @@
 // A window: a buffer on each rank's device that every other rank's device can read.
 //
-// It has room for workspace buffers, then two halves that rounds fill in turn, and then a copy of
+// It has a heap for workspace buffers, then two halves that rounds fill in turn, and then a copy of
 // `shifts`. In that order a cell fits at any offset that `shifts` has ever held, so a kernel that
-// runs after a failed meeting reads nonsense but stays in bounds.
+// runs after a failed host barrier reads nonsense but stays in bounds.
 #ifndef HETRA_COMM_DEVICE_WINDOW_H
 #define HETRA_COMM_DEVICE_WINDOW_H
 
@@ -11,17 +11,17 @@
 #include "hetra/tensor.h"
 
 typedef struct hetra_window {
-  hetra_references references;  // its fabric's, and one for each tensor in it
+  hetra_references references;  // its communicator's, and one for each tensor in it
   hetra_device device;
   int32_t rank, size;
-  int64_t half_bytes, room_bytes;
-  hetra_suballocator plots;  // in the room
+  int64_t half_bytes, heap_bytes;
+  hetra_suballocator heap;
   void *buffers[HETRA_MAX_DEVICE_RANKS];
   bool imported[HETRA_MAX_DEVICE_RANKS];
 
   int64_t *shifts;  // pinned; see hetra_host_barrier
 
-  // These two belong to whoever has claimed the group.
+  // `half` and `used` belong to whoever has claimed the group.
   int32_t half;       // the next to fill
   hetra_event *used;  // after the newest call, whatever its stream
 

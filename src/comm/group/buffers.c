@@ -37,7 +37,7 @@ static hetra_status place(buffer *created, hetra_group *group, int64_t bytes) {
   int64_t used;
   plot->size =
       hetra_round_up(hetra_min(bytes, HETRA_SHARED_HEAP_BYTES + 1), HETRA_SHARED_HEAP_GRAIN);
-  if (!hetra_suballocate(&created->heap->plots, HETRA_SHARED_HEAP_BYTES, plot, &used)) {
+  if (!hetra_suballocate(&created->heap->allocator, HETRA_SHARED_HEAP_BYTES, plot, &used)) {
     return HETRA_FAIL(HETRA_ERROR_OUT_OF_MEMORY,
                       "there is no room for a workspace buffer of %" PRId64
                       " bytes: a rank's buffers share %" PRId64 ", of which %" PRId64 " are in use",
@@ -45,7 +45,7 @@ static hetra_status place(buffer *created, hetra_group *group, int64_t bytes) {
   }
   hetra_status status =
       hetra_buffer_address(group, group->channel.rank, plot->offset, plot->size, &created->data);
-  if (status != HETRA_OK) hetra_suballocation_free(&created->heap->plots, plot);
+  if (status != HETRA_OK) hetra_suballocation_free(&created->heap->allocator, plot);
   return status;
 }
 
@@ -55,7 +55,7 @@ static void give_back(void *context) {
   if (self->generation == hetra_fork_generation()) {
     hetra_shared_memory_discard(self->data, self->plot.size);
   }
-  hetra_suballocation_free(&self->heap->plots, &self->plot);
+  hetra_suballocation_free(&self->heap->allocator, &self->plot);
   hetra_shared_memory_unmap(self->segment);
   hetra_heap_free(self);
 }

@@ -27,9 +27,10 @@ void hetra_spans_add(hetra_spans *spans, struct hetra_span added) {
   memmove(list + from + 1, list + to, (size_t)(spans->count - to) * sizeof *list);
   list[from] = added;
   spans->count += from + 1 - to;
+  assert(added.first < added.end && spans->count <= HETRA_MAX_SPANS);
 }
 
-// By words, since hetra_hash would take as long as a fast network does.
+// Hashes eight bytes at a time, since hetra_hash would take as long as a fast network does.
 static uint64_t seal_of(const hetra_header *header) {
   uint64_t seal = 0;
   for (size_t offset = 0; offset < sizeof *header; offset += sizeof seal) {
@@ -41,6 +42,7 @@ static uint64_t seal_of(const hetra_header *header) {
 }
 
 void hetra_frame_seal(hetra_frame *frame) {
+  assert(frame->header.kind != HETRA_FRAME_CLOSE);
   frame->header.stamp = (hetra_stamp)STAMP;
   frame->seal = seal_of(&frame->header);
 }

@@ -1,4 +1,4 @@
-// Frames: what ranks say to each other over a transport.
+// Frames: the fixed-size control messages that ranks exchange over a transport.
 #ifndef HETRA_COMM_NET_FRAME_H
 #define HETRA_COMM_NET_FRAME_H
 
@@ -12,7 +12,7 @@
 #define HETRA_MAX_SPANS 16
 
 typedef enum hetra_frame_kind {
-  HETRA_FRAME_CLOSE = 1,  // a rank's last
+  HETRA_FRAME_CLOSE = 1,  // a rank's last frame
   // Kept until hetra_link_take asks for them.
   HETRA_FRAME_HELLO,
   HETRA_FRAME_READY,
@@ -47,7 +47,7 @@ typedef struct hetra_header {
     } hello;
     struct {
       int32_t status;     // whose message is the frame's text
-      uint32_t finished;  // the last step that the sender saw through
+      uint32_t finished;  // the last step that the sender completed
     } notice;
     struct {
       uint64_t sequence;  // 0 unless the step opens a call
@@ -67,19 +67,20 @@ typedef struct hetra_frame {
   uint64_t seal;  // a hash of the header; last, so that a frame that is cut short lacks it
 } hetra_frame;
 
-// Farewells, which take no memory to send.
+// The close frames. They are constants, so that sending one allocates nothing.
 extern const hetra_frame hetra_frame_closing, hetra_frame_exhausted;
 
-// Keeps the spans in order and apart. When there is no room, the newest swallows a gap.
+// Adds a span, keeping the list sorted and disjoint. If the list is full, it merges with a
+// neighbour.
 void hetra_spans_add(hetra_spans *spans, struct hetra_span added);
 
-// Makes a frame whose header is complete fit to send.
+// Stamps and hashes a frame whose header is complete.
 void hetra_frame_seal(hetra_frame *frame);
 
 // Copies the spans' data from `base` into the frame, or back. False if it does not fit there.
 bool hetra_frame_copy(hetra_frame *frame, char *base, bool into_frame);
 
-// Why a frame that has come is its sender's last: it is a farewell, or cannot be trusted. The
+// Why a received frame is its sender's last: it is a close frame, or is corrupt. The
 // caller owns the result, which is NULL for any other frame.
 hetra_failure *hetra_frame_ending(const hetra_frame *frame);
 

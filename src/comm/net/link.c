@@ -6,16 +6,17 @@
 #include "comm/net/pipes.h"
 
 // How long the loss of a peer stays unreported, so that what it and others sent before can arrive.
-#define MOURNING (250 * HETRA_MILLISECOND)
+#define LOSS_GRACE (250 * HETRA_MILLISECOND)
 // How long closing may spend on handing the last frames to the transport.
 #define LINGER (200 * HETRA_MILLISECOND)
 
-// A transport has no bell, so a wait naps for a fraction of the time for which nothing has moved.
-#define NAP_DIVISOR 8
-#define SHORTEST_NAP (10 * HETRA_MICROSECOND)
-#define LONGEST_NAP (2 * HETRA_MILLISECOND)
-// A poll looks at a receive from each rank, so in a large group the longest nap grows with it.
-#define NAP_PER_RANK (40 * HETRA_MICROSECOND)
+// A transport cannot wake a thread, so a wait sleeps for a fraction of the time for which nothing
+// has moved.
+#define SLEEP_DIVISOR 8
+#define SHORTEST_SLEEP (10 * HETRA_MICROSECOND)
+#define LONGEST_SLEEP (2 * HETRA_MILLISECOND)
+// A poll looks at a receive from each rank, so in a large group the longest sleep grows with it.
+#define SLEEP_PER_RANK (40 * HETRA_MICROSECOND)
 
 static HETRA_THREAD_LOCAL bool is_background;
 
@@ -40,14 +41,14 @@ void hetra_link_nudge(hetra_link *link) {
   hetra_message_restore(&saved);
 }
 
-typedef struct vigil {
+typedef struct link_wait {
   hetra_link *link;
   hetra_condition condition;
   void *context;
-} vigil;
+} link_wait;
 
 static bool is_over(void *context) {
-  const vigil *v = context;
+  const link_wait *v = context;
   return hetra_link_poll(v->link) != HETRA_OK || v->condition(v->context);
 }
 
@@ -57,24 +58,24 @@ static int64_t moved_at(const hetra_link *link) {
 
 bool hetra_link_wait(hetra_link *link, hetra_eventcount *event, hetra_condition condition,
                      void *context, int64_t since, int64_t spin, int64_t limit) {
-  vigil v = {link, condition, context};
-  int64_t longest = hetra_max(LONGEST_NAP, link->transport.size * NAP_PER_RANK);
+  link_wait v = {link, condition, context};
+  int64_t longest = hetra_max(LONGEST_SLEEP, link->transport.size * SLEEP_PER_RANK);
   for (int64_t now = hetra_awake_time(), end = now + spin + limit; now <= end;
        now = hetra_awake_time()) {
     int64_t quiet = hetra_max(hetra_now() - hetra_max(since, moved_at(link)), 0);
-    int64_t nap = hetra_min(hetra_max(quiet / NAP_DIVISOR, SHORTEST_NAP), longest);
-    if (hetra_wait(event, is_over, &v, spin - quiet, nap)) break;
+    int64_t sleep = hetra_min(hetra_max(quiet / SLEEP_DIVISOR, SHORTEST_SLEEP), longest);
+    if (hetra_wait(event, is_over, &v, spin - quiet, sleep)) break;
   }
   return condition(context);
 }
 
-typedef struct outflow {
+typedef struct route_flush {
   hetra_link *link;
   uint64_t route;
-} outflow;
+} route_flush;
 
 static bool has_drained(void *context) {
-  const outflow *flow = context;
+  const route_flush *flow = context;
   return !hetra_link_is_sending(flow->link, flow->route);
 }
 
@@ -82,14 +83,15 @@ void hetra_link_flush(hetra_link *link, uint64_t route) {
   hetra_saved_message saved;
   hetra_message_save(&saved);
   hetra_ignore(hetra_link_poll(link));
-  hetra_link_wait(link, &(hetra_eventcount){0}, has_drained, &(outflow){link, route}, hetra_now(),
-                  0, HETRA_WAIT_SLICE);
+  hetra_link_wait(link, &(hetra_eventcount){0}, has_drained, &(route_flush){link, route},
+                  hetra_now(), 0, HETRA_WAIT_SLICE);
   hetra_message_restore(&saved);
 }
 
 // ---- Frames
 
 void hetra_link_send(hetra_link *link, int32_t to, hetra_dispatch dispatch) {
+  assert(to >= 0 && to < link->transport.size && to != link->transport.rank);
   hetra_lock_acquire(&link->lock);
   hetra_queued_frame *p =
       link->peers[to].loss || link->close_frame ? NULL : hetra_queued_frame_create(link, to);
@@ -142,12 +144,12 @@ int32_t hetra_link_take(hetra_link *link, uint64_t route, hetra_frame_kind kind,
 }
 
 hetra_status hetra_link_check(hetra_link *link, int32_t from, int32_t rank) {
-  if (HETRA_LIKELY(!atomic_load(&link->troubled))) return HETRA_OK;
+  if (HETRA_LIKELY(!atomic_load(&link->has_failure))) return HETRA_OK;
   hetra_lock_acquire(&link->lock);
   bool exhausted = link->close_frame == &hetra_frame_exhausted;
   const hetra_peer *other = &link->peers[from];
   const hetra_failure *cause =
-      other->loss && hetra_now() >= other->lost_at + MOURNING ? other->loss : NULL;
+      other->loss && hetra_now() >= other->lost_at + LOSS_GRACE ? other->loss : NULL;
   hetra_lock_release(&link->lock);
   if (exhausted)
     return HETRA_FAIL(HETRA_ERROR_OUT_OF_MEMORY, "no memory to reach other hosts with");
@@ -203,8 +205,8 @@ int64_t hetra_link_tally(hetra_link *link, hetra_route *route, uint64_t key) {
 
 // ---- Opening and closing
 
-// With no link, the peers can still be told why.
-static void give_up(const hetra_transport *transport) {
+// Tells the peers that this rank has no memory for a link, and closes the transport.
+static void fail_without_link(const hetra_transport *transport) {
   static hetra_transfer ignored;
   bool may_send = !transport->progress || transport->progress(transport->context) == HETRA_OK;
   for (int32_t i = 0; may_send && i < transport->size; i++) {
@@ -219,7 +221,7 @@ hetra_status hetra_link_open(const hetra_transport *transport, hetra_link **open
   size_t size = sizeof(hetra_link) + (size_t)transport->size * sizeof(hetra_peer);
   hetra_link *link = hetra_heap_allocate(size, alignof(hetra_link));
   if (!link) {
-    give_up(transport);
+    fail_without_link(transport);
     return HETRA_FAIL(HETRA_ERROR_OUT_OF_MEMORY, "no memory to reach other hosts with");
   }
   *link = (hetra_link){*transport, .users = 1, .references = 1};

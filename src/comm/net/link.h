@@ -1,8 +1,9 @@
 // A link: frames between the ranks of a transport, shared by a group and all that are made from it.
+// A new transport needs no change here: it is a module that fills the table of hetra/transport.h.
 //
 // Frames have one size and travel on the first tag, where a receive is always in progress. Their
 // data goes inside them if it fits. Otherwise it follows on the second tag, from where it lies to
-// where it belongs, so that data which nobody is moving cannot hold up the news of a failure.
+// where it belongs, so that data which nobody is moving cannot hold up the notice of a failure.
 //
 // Nothing moves except while some thread is in one of these functions. Any thread may call them.
 #ifndef HETRA_COMM_NET_LINK_H
@@ -21,14 +22,15 @@ typedef struct hetra_route {
   hetra_references references;
   // These five run with the link locked. `admits` says whether a peer is the rank that its frame
   // names, and `place` gives the base for a step's data. `deliver` gets any frame but a packet, and
-  // `arrive` takes over a packet. `sent` hears that a packet has left whole, even after detaching.
+  // `arrive` takes over a packet. `sent` is called when a whole packet has been sent, even after
+  // detaching.
   bool (*admits)(const struct hetra_route *route, int32_t peer, int32_t rank);
   char *(*place)(struct hetra_route *route, const hetra_header *header);
   void (*deliver)(struct hetra_route *route, const hetra_frame *frame);
   void (*arrive)(struct hetra_route *route, hetra_arrival *arrival);
   void (*sent)(struct hetra_route *route, const hetra_header *header);
   void (*destroy)(struct hetra_route *route);
-  // The link's.
+  // Private to the link.
   struct hetra_route *next;
   struct hetra_route_tally *tallies;
   int64_t tally_count, tally_capacity;
@@ -45,7 +47,7 @@ void hetra_link_release(hetra_link *link);
 void hetra_link_attach(hetra_link *link, hetra_route *route);
 void hetra_link_detach(hetra_link *link, hetra_route *route);
 
-// How often it has been asked about this route and key before.
+// A counter for each route and key. Returns its value and then increments it.
 int64_t hetra_link_tally(hetra_link *link, hetra_route *route, uint64_t key);
 
 // What to send. All but the header may be NULL.
@@ -61,7 +63,7 @@ typedef struct hetra_dispatch {
 // Only queues. If memory runs out, the link fails at both ends.
 void hetra_link_send(hetra_link *link, int32_t to, hetra_dispatch dispatch);
 
-// Moves what can be moved. Fails only if the transport refuses this thread.
+// Makes progress without blocking. Fails only if the transport refuses this thread.
 HETRA_MUST_CHECK hetra_status hetra_link_poll(hetra_link *link);
 
 // Marks the calling thread as a progress thread. It never fails to poll, but may move nothing.
@@ -70,19 +72,20 @@ void hetra_link_enter_background(void);
 // Whether progress threads are kept from the transport.
 bool hetra_link_needs_callers(const hetra_link *link);
 
-// hetra_link_poll for those who only pass by. Keeps this thread's message.
+// hetra_link_poll that ignores errors and keeps this thread's message.
 void hetra_link_nudge(hetra_link *link);
 
 // hetra_wait, polling the link meanwhile. Returns early if it cannot. A wait that is made in
-// slices gives each the time `since` at which the first began, so that its naps go on growing.
+// slices gives each the time `since` at which the first began, so that its back-off keeps growing.
 bool hetra_link_wait(hetra_link *link, hetra_eventcount *event, hetra_condition condition,
                      void *context, int64_t since, int64_t spin, int64_t limit);
 
 // Whether a frame for this route has yet to leave for a peer that is not lost.
 bool hetra_link_is_sending(hetra_link *link, uint64_t route);
 
-// For news that nobody may be back to move: polls until the route's frames have left, but only for
-// a moment, since a peer that is not polling can hold them up. Keeps this thread's message.
+// Polls until the route's frames have been sent, for notices after which nobody may poll again. It
+// gives up after HETRA_WAIT_SLICE, since a peer that is not polling can hold them up. Keeps this
+// thread's message.
 void hetra_link_flush(hetra_link *link, uint64_t route);
 
 // Removes a kept frame and gives the peer that sent it, or -1 if none has come.
@@ -92,7 +95,7 @@ int32_t hetra_link_take(hetra_link *link, uint64_t route, hetra_frame_kind kind,
 // Tells the transport if `status`, with which a group has failed, is that of this timeout.
 void hetra_link_report_failure(hetra_link *link, hetra_status status, int64_t timeout);
 
-// Fails if the link has, or has lost the peer, whom the message calls `rank`.
+// Fails if the link has failed or has lost `peer`, which the message calls `rank`.
 HETRA_MUST_CHECK hetra_status hetra_link_check(hetra_link *link, int32_t peer, int32_t rank);
 
 #endif

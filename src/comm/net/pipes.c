@@ -8,7 +8,7 @@ void hetra_route_release(hetra_route *route) {
   route->destroy(route);
 }
 
-// ---- Parcels and pipes
+// ---- Queued frames and pipes
 
 // The exchange releases the pipe, and a finished transfer's buffer, to the thread that polls.
 static void make_due(hetra_pipe *p) {
@@ -16,7 +16,7 @@ static void make_due(hetra_pipe *p) {
   while (!atomic_compare_exchange_weak(&p->link->due, &p->next_due, p)) continue;
 }
 
-static void stir(hetra_pipe *p) {
+static void schedule(hetra_pipe *p) {
   if (p->due) return;
   p->due = true;
   make_due(p);
@@ -25,9 +25,9 @@ static void stir(hetra_pipe *p) {
 void hetra_pipes_send_close(hetra_link *link, const hetra_frame *close_frame) {
   if (link->close_frame) return;
   link->close_frame = close_frame;
-  atomic_store(&link->troubled, true);
+  atomic_store(&link->has_failure, true);
   for (int32_t i = 0; i < link->transport.size; i++) {
-    if (i != link->transport.rank) stir(&link->peers[i].out[HETRA_TAG_FRAMES]);
+    if (i != link->transport.rank) schedule(&link->peers[i].out[HETRA_TAG_FRAMES]);
   }
 }
 
@@ -56,7 +56,7 @@ void hetra_pipe_push(hetra_pipe *to, hetra_queued_frame *queued) {
   queued->next = NULL;
   *(to->first ? &to->last->next : &to->first) = queued;
   to->last = queued;
-  stir(to);
+  schedule(to);
 }
 
 static void empty(hetra_link *link, hetra_queued_frame **first) {
@@ -71,15 +71,15 @@ static hetra_route *find_route(const hetra_link *link, const hetra_queued_frame 
   return route && route->admits(route, p->peer, p->frame.header.rank) ? route : NULL;
 }
 
-static void lose(hetra_link *link, hetra_peer *lost, hetra_failure *cause) {
+static void lose_peer(hetra_link *link, hetra_peer *lost, hetra_failure *cause) {
   if (lost->loss) {
     hetra_failure_release(cause);
     return;
   }
   lost->lost_at = hetra_now();
   lost->loss = cause;
-  atomic_store(&link->troubled, true);
-  for (int tag = 0; tag < HETRA_TRANSPORT_TAGS; tag++) stir(&lost->out[tag]);
+  atomic_store(&link->has_failure, true);
+  for (int tag = 0; tag < HETRA_TRANSPORT_TAGS; tag++) schedule(&lost->out[tag]);
 }
 
 static void deliver(hetra_link *link, hetra_queued_frame *p) {
@@ -97,9 +97,9 @@ static void deliver(hetra_link *link, hetra_queued_frame *p) {
   hetra_queued_frame_recycle(link, p);
 }
 
-// A transfer cannot be cancelled, so no data comes straight into memory of the caller's. False if
-// there is none to be had.
-static bool find_place(hetra_link *link, hetra_queued_frame *p) {
+// A transfer cannot be cancelled, so data is never received straight into the caller's memory.
+// False if out of memory.
+static bool find_receive_buffer(hetra_link *link, hetra_queued_frame *p) {
   const hetra_header *header = &p->frame.header;
   const hetra_spans *spans = &header->spans;
   if (header->kind == HETRA_FRAME_PACKET) {
@@ -118,7 +118,7 @@ static bool find_place(hetra_link *link, hetra_queued_frame *p) {
 }
 
 static void await_data(hetra_link *link, hetra_queued_frame *p) {
-  if (!find_place(link, p)) {
+  if (!find_receive_buffer(link, p)) {
     hetra_pipes_send_close(link, &hetra_frame_exhausted);
     hetra_queued_frame_recycle(link, p);
     return;
@@ -127,12 +127,12 @@ static void await_data(hetra_link *link, hetra_queued_frame *p) {
   hetra_pipe_push(&link->peers[p->peer].in[HETRA_TAG_DATA], p);
 }
 
-static void sort_frame(hetra_link *link, hetra_queued_frame *p) {
+static void dispatch_frame(hetra_link *link, hetra_queued_frame *p) {
   hetra_peer *from = &link->peers[p->peer];
   const hetra_header *header = &p->frame.header;
   hetra_failure *ending = hetra_frame_ending(&p->frame);
   if (ending) {
-    lose(link, from, ending);
+    lose_peer(link, from, ending);
     hetra_queued_frame_recycle(link, p);
     return;
   }
@@ -181,6 +181,7 @@ void hetra_transfer_finish(hetra_transfer *transfer, hetra_status status) {
 
 static void start(hetra_pipe *p, void *data, size_t size) {
   const hetra_transport *transport = &p->link->transport;
+  assert(!p->started && !p->failure);
   p->due = p->started = true;
   hetra_reference_add(&p->link->references);
   if (p->sends) {
@@ -196,17 +197,17 @@ static void finish_sending(hetra_link *link, hetra_queued_frame *p) {
 }
 
 // After a failure the pipe stays due for ever, so that nothing more is started on it.
-static void account_for(hetra_link *link, hetra_pipe *p) {
+static void complete_transfer(hetra_link *link, hetra_pipe *p) {
   hetra_peer *other = &link->peers[p->peer];
   p->started = false;
   if (p->failure) {
-    lose(link, other, hetra_failure_retain(p->failure));
+    lose_peer(link, other, hetra_failure_retain(p->failure));
     empty(link, &p->first);
     p->due = true;
   } else if (p->tag == HETRA_TAG_DATA) {
     p->first->span++;
   } else if (!p->sends) {
-    sort_frame(link, hetra_queued_frame_pop(&p->first));
+    dispatch_frame(link, hetra_queued_frame_pop(&p->first));
   } else if (!other->has_sent_close) {
     hetra_queued_frame *sent = hetra_queued_frame_pop(&p->first);
     if (sent->span < sent->frame.header.spans.count) {
@@ -217,10 +218,10 @@ static void account_for(hetra_link *link, hetra_pipe *p) {
   }
 }
 
-static void carry_on(hetra_link *link, hetra_pipe *p) {
+static void start_next_transfer(hetra_link *link, hetra_pipe *p) {
   hetra_peer *other = &link->peers[p->peer];
   if (p->sends && other->loss) {
-    // Data that has just left counts, though its receiver may have taken it and gone.
+    // A send that has just completed succeeds, even though its receiver has since gone.
     if (p->tag == HETRA_TAG_DATA && p->first &&
         p->first->span == p->first->frame.header.spans.count) {
       finish_sending(link, hetra_queued_frame_pop(&p->first));
@@ -245,6 +246,7 @@ static void carry_on(hetra_link *link, hetra_pipe *p) {
 }
 
 hetra_status hetra_pipes_move(hetra_link *link) {
+  assert(hetra_lock_is_held(&link->lock));
   for (;;) {
     if (link->transport.progress) {
       HETRA_TRY(hetra_call_user_directly(link->transport.progress, link->transport.context));
@@ -252,10 +254,10 @@ hetra_status hetra_pipes_move(hetra_link *link) {
     if (!atomic_load(&link->due)) return HETRA_OK;
     for (hetra_pipe *p = atomic_exchange(&link->due, NULL), *next; p; p = next) {
       next = p->next_due;
-      if (p->started) account_for(link, p);
+      if (p->started) complete_transfer(link, p);
       if (p->failure) continue;
       p->due = false;
-      carry_on(link, p);
+      start_next_transfer(link, p);
     }
     atomic_store_explicit(&link->moved_at, hetra_now(), memory_order_relaxed);
   }

@@ -20,7 +20,8 @@ typedef struct hetra_queued_frame {
   hetra_frame frame;
 } hetra_queued_frame;
 
-// One direction of one tag. Having one transfer at a time, it stands for that too.
+// A pipe: one direction of one tag. It has at most one transfer in progress, so it doubles as the
+// transport's hetra_transfer handle.
 typedef struct hetra_transfer {
   hetra_link *link;
   int32_t peer, tag;
@@ -35,7 +36,7 @@ typedef struct hetra_transfer {
 
 typedef struct hetra_peer {
   hetra_pipe out[HETRA_TRANSPORT_TAGS], in[HETRA_TRANSPORT_TAGS];
-  bool has_sent_close;  // the transport has been given our farewell
+  bool has_sent_close;  // the transport has been given our close frame
   hetra_failure *loss;  // why it is lost, or NULL
   int64_t lost_at;
 } hetra_peer;
@@ -45,7 +46,7 @@ struct hetra_link {
   hetra_references users;
   hetra_references references;  // one for all the users, and one for each transfer in progress
   _Atomic(hetra_pipe *) due;    // pipes to be looked at
-  atomic_bool troubled;      // a peer is lost or there is a farewell; the lock orders the details
+  atomic_bool has_failure;   // a peer is lost or the link is closing; the lock orders the details
   _Atomic int64_t moved_at;  // only a hint, so relaxed
 
   hetra_lock lock;  // over the rest, and over calls to the transport
@@ -65,16 +66,16 @@ static inline hetra_queued_frame *hetra_queued_frame_pop(hetra_queued_frame **fi
   return queued;
 }
 
-// Accepts a NULL parcel.
+// Queues a frame on a pipe. Accepts NULL.
 void hetra_pipe_push(hetra_pipe *to, hetra_queued_frame *queued);
 
 // For a new link, which nobody else has yet: sets up its pipes and awaits a frame from each peer.
 void hetra_pipes_open(hetra_link *link);
 
-// Moves what can be moved. Fails only if the transport refuses this thread.
+// Makes progress without blocking. Fails only if the transport refuses this thread.
 HETRA_MUST_CHECK hetra_status hetra_pipes_move(hetra_link *link);
 
-// Sends each peer this last frame after what is queued, unless there is one already.
+// Sends each peer this close frame after what is queued, unless the link is already closing.
 void hetra_pipes_send_close(hetra_link *link, const hetra_frame *close_frame);
 
 // Unlocked. Drops one of the link's `references`, and frees it with the last.

@@ -38,7 +38,7 @@ void hetra_proxy_post(hetra_proxy *proxy) {
     host->addressed.count = 0;
     send(proxy, host->proxy_rank, &header, (hetra_dispatch){.base = slot, .pending = &host->steps});
   }
-  hetra_ignore(hetra_link_poll(proxy->link));  // the wait will meet any failure again
+  hetra_ignore(hetra_link_poll(proxy->link));  // the wait reports any failure
 }
 
 int32_t hetra_proxy_slow_receiver(const hetra_proxy *proxy) {
@@ -125,7 +125,8 @@ void hetra_proxy_tell_failure(hetra_proxy *proxy) {
   }
 }
 
-// The cause goes first, or a rank that has not heard of it yet would blame this one for leaving.
+// Any failure is sent first, or a rank that has not heard of it yet would blame this one for
+// leaving.
 void hetra_proxy_tell_departure(hetra_proxy *proxy) {
   hetra_proxy_tell_failure(proxy);
   if (!atomic_exchange(&proxy->told_departure, true)) tell(proxy, HETRA_FRAME_LEFT, NULL);
@@ -178,7 +179,8 @@ static void destroy(hetra_route *route) {
   hetra_heap_free(proxy);
 }
 
-// Numbers the host whose lowest rank is `first`, and deals there as that host's ranks do.
+// Numbers the host whose lowest rank is `first`, and finds this rank's proxy there by the same
+// round-robin as that host's ranks use.
 static void add_host(hetra_proxy *proxy, const uint64_t *host_ids, int32_t first) {
   const hetra_channel *channel = proxy->channel;
   int32_t ranks[HETRA_MAX_HOST_RANKS] = {first}, count = 0, turn = channel->rank;

@@ -1,9 +1,9 @@
-// The bridge: what makes a channel span hosts.
+// The proxy, which makes a channel span hosts. It has no thread: whichever thread waits polls it.
 //
-// On each host, every remote rank has a segment that stands in for its own, and one local rank that
-// is its agent there. In each step a rank sends each of its agents what it has addressed to that
-// host. The agent receives that into the stand-in's slot and posts the stand-in's flag, so all else
-// reads a remote rank just as it reads a neighbour, and the bytes cross once for the whole host.
+// On each host, every remote rank has a shadow segment, and one local rank that is its proxy there.
+// In each step a rank sends each of its proxies what it has published for that host. The proxy
+// receives that into the shadow segment's slot and posts its flag, so the algorithms read a remote
+// rank just as they read a local one, and the bytes cross once for the whole host.
 //
 // The packets of messages go straight to their receiver, through the heap at both ends. Failures
 // and departures are told to every remote rank.
@@ -14,9 +14,9 @@
 #include "comm/shm/channel.h"
 
 typedef struct hetra_remote_host {
-  int32_t proxy_rank;  // this rank's there
+  int32_t proxy_rank;  // this rank's proxy on that host
   hetra_spans addressed;
-  _Atomic int32_t steps;  // that have yet to leave for it
+  _Atomic int32_t steps;  // sends of steps to it that have not completed
 } hetra_remote_host;
 
 typedef struct hetra_proxy {
@@ -26,29 +26,31 @@ typedef struct hetra_proxy {
   int32_t link_peers[HETRA_MAX_GROUP_SIZE];  // of the ranks, on the link
   int16_t host_of[HETRA_MAX_GROUP_SIZE];     // an index of `hosts`, or -1 for this one
 
-  // A departure is not shared with the neighbours, since it must not overtake their own messages.
+  // A departure is not shared with the other local ranks, since it must not overtake their own
+  // messages.
   atomic_bool left[HETRA_MAX_GROUP_SIZE];
   atomic_bool told_failures[HETRA_FAILURE_RECORDS], told_departure;
-  _Atomic uint32_t finished;  // the last step that this rank saw through
+  _Atomic uint32_t finished;  // the last step that this rank completed
 
   hetra_inbox *inbox;  // this rank's, which is signalled when a packet comes or leaves
   _Atomic(hetra_arrival *) arrivals;  // newest first
   // Packets for each rank that have not left. Those for a rank that is lost never do.
   _Atomic int32_t unsent[HETRA_MAX_GROUP_SIZE];
 
-  // The channel leaves these to the bridge, which lasts until the transport lets go of them.
+  // The local segments. The proxy unmaps them, since a transfer may outlive the channel.
   void *mappings[HETRA_MAX_HOST_RANKS];
   int32_t host_count;
   hetra_remote_host hosts[];
 } hetra_proxy;
 
-// How many stand-ins follow each rank's own segment.
+// How many shadow segments follow each rank's own segment.
 static inline int32_t hetra_proxied_per_rank(const hetra_channel *channel) {
   return (channel->size - 1) / channel->local_size;
 }
 
-// The remote ranks are dealt out in order to a host's own: this is the turn of `rank` in the deal.
+// The position of `rank` among the remote ranks, which get their proxies round-robin in that order.
 static inline int32_t hetra_remote_index(const hetra_channel *channel, int32_t rank) {
+  assert(channel->local_index[rank] < 0);
   return -1 - channel->local_index[rank];
 }
 
@@ -56,12 +58,12 @@ static inline int32_t hetra_proxy_rank_of(const hetra_channel *channel, int32_t 
   return channel->local_ranks[hetra_remote_index(channel, rank) % channel->local_size];
 }
 
-// Gives the channel a bridge. Ranks are on one host if they have the same site.
+// Gives the channel a proxy. Ranks are on one host if they have the same host id.
 HETRA_MUST_CHECK hetra_status hetra_proxy_build(hetra_channel *channel, hetra_link *link,
                                                 uint64_t route, const int32_t *link_peers,
                                                 const uint64_t *host_ids);
 
-// Finds the stand-ins in the neighbours' memory, and begins to take frames.
+// Finds the shadow segments in the local ranks' memory, and begins to accept frames.
 void hetra_proxy_connect(hetra_proxy *proxy);
 void hetra_proxy_close(hetra_proxy *proxy);
 
@@ -71,10 +73,10 @@ void hetra_proxy_publish(hetra_proxy *proxy, int32_t peer, int64_t offset, int64
 // Sends the step that the channel has just posted.
 void hetra_proxy_post(hetra_proxy *proxy);
 
-// An agent that has yet to take that step, or -1.
+// A remote proxy that has yet to receive this rank's last step, or -1.
 int32_t hetra_proxy_slow_receiver(const hetra_proxy *proxy);
 
-// Both tell the remote ranks once: of the group's failures, if it has any; and that this rank left.
+// Tell the remote ranks, once each, of the group's failures and that this rank has left.
 void hetra_proxy_tell_failure(hetra_proxy *proxy);
 void hetra_proxy_tell_departure(hetra_proxy *proxy);
 

@@ -12,7 +12,7 @@ typedef struct hetra_p2p_peer {
   hetra_list to_stream;    // sends that were accepted
   hetra_list to_fill;      // receives that have accepted
   hetra_list to_confirm;   // sends to another host, all of whose packets the link has
-  int64_t credit;          // for eager sends to it
+  int64_t credit;          // bytes left for eager sends to it
   int64_t owed;            // credit that it has yet to get back
   int64_t streamed_at;     // when data last went either way
   int64_t seen_alive_at;
@@ -26,7 +26,7 @@ struct hetra_endpoint {
   _Atomic int32_t own_sends;
   _Atomic uint32_t next_slot;  // of the inbox; stored with the lock held
   atomic_bool has_thread;      // stored with the lock held
-  atomic_bool is_summoned;     // the thread is to look at the rest
+  atomic_bool has_work;        // the progress thread has work
 
   hetra_lock lock;  // over the rest. The link's lock may be taken inside it
   hetra_list pending;
@@ -34,10 +34,10 @@ struct hetra_endpoint {
   hetra_match_table table;
   uint64_t posts;
   uint64_t backlog[HETRA_MAX_GROUP_SIZE / 64];  // a bit for each peer with packets to be sent
-  int64_t window;                               // each peer's credit to begin with
+  int64_t window;                               // each peer's initial credit
 
   hetra_failure *failure;  // that ends every request, once there is one
-  bool has_salvaged;       // what the inbox held when that happened
+  bool has_salvaged;       // the inbox has been read for the last time
   bool has_lost_a_message;
   hetra_awake_clock clock;
   int64_t now;         // on that clock, as are all times here; read once a pass
@@ -61,10 +61,11 @@ void hetra_protocol_destroy(hetra_endpoint *self);
 // Begins a request that is in `pending`.
 void hetra_protocol_start(hetra_endpoint *self, hetra_request *request);
 
-// Sends what there is room for, but for long messages only a part. It signals if it leaves more.
+// Sends what there is room for, but only part of a long message. It signals the inbox if more is
+// left.
 void hetra_protocol_transmit(hetra_endpoint *self);
 
-// Handles some of the packets that have come, and at least one if there is any.
+// Handles a bounded number of received packets, and at least one if there is any.
 void hetra_protocol_receive(hetra_endpoint *self);
 
 // Handles all the packets that had come by now. False if some are behind one that a third rank is

@@ -62,6 +62,7 @@ void hetra_match_add(hetra_match_table *table, hetra_match_entry *entry, uint64_
 
 void hetra_match_remove(hetra_match_table *table, hetra_match_entry *entry) {
   hetra_match_entry **link = find(table, entry->key);
+  assert(*link);
   if (hetra_list_is_empty(&entry->queue)) {
     *link = entry->next;
     table->keys--;

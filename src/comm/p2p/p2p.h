@@ -1,8 +1,8 @@
-// Point-to-point messages, which pass beside the channel's steps.
+// Point-to-point messages, which bypass the channel's steps.
 //
 // A request is one send or receive in host memory. A rank posts any number to its endpoint, where
 // they move on whenever some thread makes progress. A thread that waits for a request does that
-// itself, so no other need be woken. While none waits, the endpoint's own thread does.
+// itself, so no other need be woken. While none waits, the endpoint's progress thread does.
 #ifndef HETRA_COMM_P2P_P2P_H
 #define HETRA_COMM_P2P_P2P_H
 
@@ -31,7 +31,7 @@ typedef struct hetra_request {
   hetra_failure *failure;  // NULL, or the caller's to release
   hetra_receipt receipt;   // whose `source` is the peer, as far as that is known
 
-  // ---- The endpoint's
+  // ---- Private to the endpoint
   hetra_list pending;
   hetra_match_entry entry;  // in the match table or, by its `queue`, in one of a peer's queues
   bool is_in_table, is_eager, is_accepted;
@@ -39,7 +39,7 @@ typedef struct hetra_request {
   uint64_t order;  // of posting
   int64_t moved;   // elements
   int64_t posted_at;
-  _Atomic int64_t *outstanding;  // counts it, for hetra_p2p_run
+  _Atomic int64_t *outstanding;  // hetra_p2p_run's count of unfinished requests
   struct hetra_request *next_to_finish;
 } hetra_request;
 
@@ -51,7 +51,7 @@ static inline bool hetra_request_sends(const hetra_request *request) {
 HETRA_MUST_CHECK hetra_status hetra_p2p_endpoint(struct hetra_channel *channel,
                                                  hetra_endpoint **endpoint);
 
-// For a channel with no requests left, whether or not it has an endpoint.
+// Destroys the channel's endpoint, if it has one. No request may be pending.
 void hetra_p2p_destroy(struct hetra_channel *channel);
 
 // Ends the pending requests now, if the group has just failed or been closed. Keeps this thread's
@@ -68,7 +68,7 @@ void hetra_p2p_run(hetra_endpoint *self, int64_t count, hetra_request *requests)
 // Starts the endpoint's thread, unless it has one. hetra_p2p_post needs it.
 HETRA_MUST_CHECK hetra_status hetra_p2p_start_thread(hetra_endpoint *self);
 
-// Does not wait. It may call the `finish` of this request and of others.
+// Posts a request without waiting. It may call the `finish` of this request and of others.
 void hetra_p2p_post(hetra_endpoint *self, hetra_request *request);
 
 // Makes progress until the condition holds or `limit` has passed. Whoever else makes it true then

@@ -39,13 +39,14 @@ static void finish_ended_soon(void) {
   if (!ended.is_finishing) finish_ended();
 }
 
-static void summon_thread(hetra_endpoint *self) {
+static void wake_thread(hetra_endpoint *self) {
   self->is_parked = false;
-  atomic_store(&self->is_summoned, true);
+  atomic_store(&self->has_work, true);
   hetra_eventcount_notify(&self->inbox->background);
 }
 
 void hetra_request_end(hetra_endpoint *self, hetra_request *request, hetra_failure *failure) {
+  assert(hetra_lock_is_held(&self->lock) && !hetra_list_is_empty(&request->pending));
   if (request->is_in_table) hetra_match_remove(&self->table, &request->entry);
   hetra_list_remove(&request->entry.queue);
   hetra_list_remove(&request->pending);
@@ -58,7 +59,7 @@ void hetra_request_end(hetra_endpoint *self, hetra_request *request, hetra_failu
   self->unwaited--;
   if (request->finishes_in_background) {
     hetra_list_append(&self->handed_over, &request->pending);
-    summon_thread(self);
+    wake_thread(self);
   } else {
     finish_later(request);
   }
@@ -80,7 +81,7 @@ static void check_group(hetra_endpoint *self) {
 
 void hetra_endpoint_fail(hetra_endpoint *self, hetra_status status) {
   hetra_failure *own = hetra_failure_capture(status);
-  check_group(self);  // that this rank has closed the group is no failure of the group's
+  check_group(self);  // a group that this rank has closed must not be failed
   if (!self->failure) hetra_channel_fail(self->channel, status);
   check_group(self);
   if (!self->failure) self->failure = hetra_failure_retain(own);
@@ -96,17 +97,17 @@ static void check_deaths(hetra_endpoint *self, hetra_ranks ranks) {
 // settled before the inbox is drained.
 static void check_departures(hetra_endpoint *self) {
   const hetra_channel *channel = self->channel;
-  int32_t leavers[HETRA_MAX_GROUP_SIZE], count = 0, absent = 0;
+  int32_t departed[HETRA_MAX_GROUP_SIZE], count = 0, absent = 0;
   for (int32_t rank = 0; rank < channel->size; rank++) {
     if (rank == channel->rank || !hetra_channel_has_left(channel, rank)) continue;
     absent++;
-    if (!self->peers[rank].is_gone) leavers[count++] = rank;
+    if (!self->peers[rank].is_gone) departed[count++] = rank;
   }
   bool is_alone = absent && absent == channel->size - 1 && !atomic_load(&self->own_sends);
   if (!(count || is_alone) || !hetra_protocol_drain(self)) return;
   check_group(self);  // a rank that fails says why before it leaves
   if (self->failure) return;
-  for (int32_t i = 0; i < count; i++) hetra_protocol_forget(self, leavers[i]);
+  for (int32_t i = 0; i < count; i++) hetra_protocol_forget(self, departed[i]);
   for (hetra_list *node = self->pending.next, *next; node != &self->pending; node = next) {
     next = node->next;
     hetra_request *request = HETRA_CONTAINER_OF(node, hetra_request, pending);
@@ -158,12 +159,12 @@ static HETRA_COLD void check_health(hetra_endpoint *self) {
 // ---- A pass
 
 // Whether a pass would find something to do. It needs no lock.
-static bool has_news(const hetra_endpoint *self) {
+static bool has_input(const hetra_endpoint *self) {
   uint32_t next = atomic_load_explicit(&self->next_slot, memory_order_relaxed);
   return hetra_inbox_peek(self->inbox, next) || atomic_load(&self->inbox->is_signalled);
 }
 
-// A thread that the transport refuses learns so when it has to wait.
+// Ignores errors: a thread that the transport refuses gets that error when it has to wait.
 static void poll_link(const hetra_endpoint *self) {
   if (self->channel->proxy) hetra_ignore(hetra_link_poll(self->channel->proxy->link));
 }
@@ -174,6 +175,7 @@ static void transmit(hetra_endpoint *self) {
 }
 
 static void make_progress(hetra_endpoint *self) {
+  assert(hetra_lock_is_held(&self->lock));
   self->now = hetra_awake_clock_read(&self->clock);
   poll_link(self);
   if (atomic_load(&self->inbox->is_signalled)) atomic_store(&self->inbox->is_signalled, false);
@@ -184,17 +186,18 @@ static void make_progress(hetra_endpoint *self) {
 
 static void lock(hetra_endpoint *self) { hetra_lock_acquire(&self->lock); }
 
-// Whoever brings news publishes it and then looks at `is_unattended`; this does the reverse. So one
-// of the two wakes the thread.
+// A sender publishes its packet and then reads `is_unattended`; this stores the flag and then looks
+// for packets. So one of the two wakes the progress thread.
 static void unlock(hetra_endpoint *self) {
+  assert(self->unwaited >= 0 && self->waiters >= 0);
   if (HETRA_UNLIKELY(self->failure)) hetra_protocol_wind_down(self);
   hetra_inbox *inbox = self->inbox;
   bool is_unattended = self->unwaited && !self->waiters;
   if (atomic_load(&inbox->is_unattended) != is_unattended) {
     atomic_store(&inbox->is_unattended, is_unattended);
   }
-  if (self->unwaited && self->is_parked) summon_thread(self);
-  if (is_unattended && has_news(self)) hetra_eventcount_notify(&inbox->background);
+  if (self->unwaited && self->is_parked) wake_thread(self);
+  if (is_unattended && has_input(self)) hetra_eventcount_notify(&inbox->background);
   hetra_lock_release(&self->lock);
 }
 
@@ -267,9 +270,9 @@ typedef struct waiter {
 
 void hetra_p2p_wake(hetra_endpoint *self) { hetra_eventcount_notify(&self->inbox->waiters); }
 
-static bool is_over_or_has_news(void *context) {
+static bool is_over_or_has_input(void *context) {
   const waiter *w = context;
-  return w->condition(w->context) || has_news(w->endpoint);
+  return w->condition(w->context) || has_input(w->endpoint);
 }
 
 static hetra_status check_waiter(const waiter *w) {
@@ -278,22 +281,22 @@ static hetra_status check_waiter(const waiter *w) {
   return w->is_interruptible ? hetra_channel_check_interrupt(channel) : HETRA_OK;
 }
 
-// It begins and ends with the endpoint locked.
+// Called with the endpoint locked, and returns so. It unlocks to sleep.
 static hetra_status wait_and_progress(void *argument) {
   waiter *w = argument;
   hetra_endpoint *self = w->endpoint;
   const hetra_channel *channel = self->channel;
   int64_t since = hetra_now(), now = hetra_awake_time(), end = now + w->limit, checked_at = now;
   for (bool is_woken = true; now < end && !w->condition(w->context);) {
-    // An endpoint that has failed reads no more packets, so they are no news.
+    // An endpoint that has failed reads no more packets, so they must not wake it.
     bool has_failed = self->failure;
     unlock(self);
     finish_ended();
     int64_t slice = hetra_min(end - now, HETRA_WAIT_SLICE);
     int64_t spin = is_woken ? hetra_min(hetra_channel_spin(channel), slice) : 0;
     is_woken = has_failed ? hetra_wait(&self->inbox->waiters, w->condition, w->context, 0, slice)
-                          : hetra_channel_await(channel, &self->inbox->waiters, is_over_or_has_news,
-                                                w, since, spin, slice - spin);
+                          : hetra_channel_await(channel, &self->inbox->waiters,
+                                                is_over_or_has_input, w, since, spin, slice - spin);
     now = hetra_awake_time();
     if (is_woken && channel->proxy) since = hetra_now();
     hetra_status status = HETRA_OK;
@@ -350,13 +353,13 @@ static void release(hetra_endpoint *self) {
   hetra_heap_free(self);
 }
 
-static bool is_summoned(void *endpoint) {
-  return atomic_load(&((hetra_endpoint *)endpoint)->is_summoned);
+static bool has_work(void *endpoint) {
+  return atomic_load(&((hetra_endpoint *)endpoint)->has_work);
 }
 
 static bool is_needed(void *endpoint) {
   const hetra_endpoint *self = endpoint;
-  return is_summoned(endpoint) || (atomic_load(&self->inbox->is_unattended) && has_news(self));
+  return has_work(endpoint) || (atomic_load(&self->inbox->is_unattended) && has_input(self));
 }
 
 static void take_handed_over(hetra_endpoint *self) {
@@ -367,22 +370,23 @@ static void take_handed_over(hetra_endpoint *self) {
   }
 }
 
-// Returns whether something happened. A link has no bell, so it is polled.
-static bool await_need(hetra_endpoint *self, bool is_parked, int64_t since) {
+// Returns whether something happened. A link cannot wake the thread, so it is polled.
+static bool await_work(hetra_endpoint *self, bool is_parked, int64_t since) {
   hetra_eventcount *event = &self->inbox->background;
-  if (is_parked) return hetra_wait(event, is_summoned, self, 0, HETRA_FOREVER);
+  if (is_parked) return hetra_wait(event, has_work, self, 0, HETRA_FOREVER);
   return hetra_channel_await(self->channel, event, is_needed, self, since, 0, HETRA_WAIT_SLICE);
 }
 
-// It parks only after a slice with no request, so that a busy program need not wake it for each.
-static void *serve(void *endpoint) {
+// The progress thread. It parks only after a slice with no request, so that a busy program need not
+// wake it for each.
+static void *progress_thread(void *endpoint) {
   hetra_endpoint *self = endpoint;
   uint32_t generation = hetra_fork_generation();
   hetra_worker_begin();
   hetra_link_enter_background();
   lock(self);
   for (int64_t since = hetra_now(); !self->is_closed; self->is_finishing = false) {
-    atomic_store(&self->is_summoned, false);
+    atomic_store(&self->has_work, false);
     if (self->unwaited) make_progress(self);
     if (self->failure) hetra_protocol_wind_down(self);
     take_handed_over(self);
@@ -392,7 +396,7 @@ static void *serve(void *endpoint) {
     unlock(self);
     finish_ended();
     if (generation != hetra_fork_generation()) return NULL;  // a callback has forked
-    if (is_finishing || await_need(self, is_parked, since)) since = hetra_now();
+    if (is_finishing || await_work(self, is_parked, since)) since = hetra_now();
     lock(self);
   }
   hetra_lock_release(&self->lock);
@@ -404,8 +408,9 @@ static void *serve(void *endpoint) {
 hetra_status hetra_p2p_start_thread(hetra_endpoint *self) {
   if (atomic_load(&self->has_thread)) return HETRA_OK;
   lock(self);
-  hetra_status status =
-      self->has_thread ? HETRA_OK : hetra_thread_start("hetra-p2p", serve, self, &self->thread);
+  hetra_status status = self->has_thread
+                            ? HETRA_OK
+                            : hetra_thread_start("hetra-p2p", progress_thread, self, &self->thread);
   if (status == HETRA_OK && !atomic_exchange(&self->has_thread, true)) {
     hetra_reference_add(&self->references);
   }
@@ -445,7 +450,7 @@ void hetra_p2p_destroy(hetra_channel *channel) {
   lock(self);
   assert(hetra_list_is_empty(&self->pending));
   self->is_closed = true;
-  summon_thread(self);
+  wake_thread(self);
   // A thread that is calling a `finish` may be this one, or be waiting for this one. It will not
   // touch the channel again.
   bool can_join = !self->is_finishing;

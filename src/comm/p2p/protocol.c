@@ -1,10 +1,10 @@
-// How a message passes.
+// The point-to-point protocol: eager or rendezvous, as in MPI.
 //
-// A small one goes eagerly, in one packet, while its sender has credit with its receiver. That
+// A small message goes eagerly, in one packet, while its sender has credit with its receiver. That
 // bounds the memory for messages that no receive has asked for. Any other is a rendezvous: the
-// sender offers it, the receive that matches accepts, and the data follows in the order of the
-// accepts. So data never waits for a receive, a rank with a pending request can always empty its
-// inbox, and no message holds up another for good.
+// sender offers it (request to send), the receive that matches accepts (clear to send), and the
+// data follows in the order of the accepts. So data never waits for a receive, a rank with a
+// pending request can always empty its inbox, and no message holds up another for good.
 //
 // The packets from one rank to another keep their order. That gives the order of matching.
 #include "base/os/heap.h"
@@ -73,6 +73,7 @@ static void move_to_queue(hetra_request *request, hetra_list *queue) {
 }
 
 static void move_to_table(hetra_endpoint *self, hetra_request *request, uint64_t key) {
+  assert(!request->is_in_table);
   hetra_list_remove(&request->entry.queue);
   hetra_match_add(&self->table, &request->entry, key);
   request->is_in_table = true;
@@ -84,6 +85,7 @@ static hetra_request *oldest_request(const hetra_endpoint *self, uint64_t key) {
 }
 
 static void take_from_table(hetra_endpoint *self, hetra_request *request) {
+  assert(request->is_in_table);
   hetra_match_remove(&self->table, &request->entry);
   request->is_in_table = false;
 }
@@ -99,6 +101,7 @@ static bool push(hetra_endpoint *self, int32_t rank, hetra_packet packet, const 
                  int64_t first) {
   const hetra_channel *channel = self->channel;
   packet.source = (int16_t)channel->rank;
+  assert(packet.size >= 0 && packet.size <= HETRA_PACKET_BYTES);
   if (hetra_channel_is_local(channel, rank)) {
     return hetra_inbox_push(&channel->segments[rank]->inbox, channel->local_index[channel->rank],
                             &packet, data, first);
@@ -146,7 +149,8 @@ static bool announce(hetra_endpoint *self, int32_t rank, hetra_request *request)
   return true;
 }
 
-// Both ends of a rendezvous cut it up in this way. An empty one still has one packet of data.
+// The elements in a rendezvous's next packet, as both ends compute it. An empty message still has
+// one packet of data.
 static int64_t next_count(const hetra_request *request) {
   return hetra_min(request->receipt.count - request->moved,
                    DATA_BYTES / request->data.element_size);
@@ -154,6 +158,7 @@ static int64_t next_count(const hetra_request *request) {
 
 static bool stream(hetra_endpoint *self, int32_t rank, hetra_request *send) {
   int64_t count = next_count(send);
+  assert(send->is_accepted && count >= 0);
   hetra_packet packet = {HETRA_PACKET_DATA, .size = (int32_t)(count * send->data.element_size)};
   if (!push(self, rank, packet, &send->data, send->moved)) return false;
   self->peers[rank].streamed_at = self->now;
@@ -162,12 +167,12 @@ static bool stream(hetra_endpoint *self, int32_t rank, hetra_request *send) {
   return true;
 }
 
-// Credit goes back in few packets. Its owner never waits for it, having the rendezvous.
+// Credit is returned in batches. A sender never waits for it: with none, it uses a rendezvous.
 static bool owes_credit(const hetra_endpoint *self, const hetra_p2p_peer *peer) {
   return peer->owed >= self->window / 4;
 }
 
-// Returns whether that was all.
+// Returns whether nothing is left to send to the rank.
 static bool transmit_to(hetra_endpoint *self, int32_t rank) {
   hetra_p2p_peer *peer = &self->peers[rank];
   if (peer->is_gone) return true;

@@ -47,9 +47,9 @@ static hetra_status gather_through_memory(void *context, const void *mine, void 
   static char table[512];
   member *self = context;
   memcpy(table + bytes * (size_t)self->rank, mine, bytes);
-  meet(self);
+  plain_barrier(self);
   memcpy(all, table, bytes * (size_t)self->size);
-  meet(self);
+  plain_barrier(self);
   return HETRA_OK;
 }
 
@@ -93,7 +93,7 @@ SCENARIO(a_split, .size = 2, .symmetric = true) {
 SCENARIO(a_group_on_several_hosts, .size = 3, .hosts = "aab", .bootstraps = true) {
   hetra_group_options options = self->job.options;
   options.host = self->rank < 2 ? "a" : "b";
-  hetra_transport transport = wires_transport(self->wires, self->rank);
+  hetra_transport transport = mock_transport(self->network, self->rank);
   TRY(hetra_group_create_with_transport(&transport, &options, &self->group));
   return check_group(self->group);
 }

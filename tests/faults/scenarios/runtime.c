@@ -237,9 +237,9 @@ SCENARIO(an_event_between_processes, share_a_mailbox, .size = 2, .processes = tr
     if (status == HETRA_OK) status = TRIED(hetra_stream_synchronize(NULL));
     mailbox->is_full = status == HETRA_OK;
   }
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 1 && mailbox->is_full) status = accept_event(&event);
-  meet(self);
+  plain_barrier(self);
   return status;
 }
 

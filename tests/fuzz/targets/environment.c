@@ -37,7 +37,7 @@ static bool some_variable_is(int32_t wanted) {
   return false;
 }
 
-static hetra_status read_seat(void) {
+static hetra_status read_rank_info(void) {
   hetra_rank_info info;
   const char *spread;
   HETRA_TRY(hetra_rank_info_from_launcher(&info, &spread));
@@ -74,7 +74,7 @@ static hetra_status run(char *text) {
   char *variables[32] = {0}, **usual = environ;
   for (size_t i = 0; text && i + 1 < COUNT_OF(variables); i++) variables[i] = strsep(&text, ";");
   environ = variables;
-  hetra_status status = read_seat();
+  hetra_status status = read_rank_info();
   if (status == HETRA_OK) status = read_timeout();
   if (status == HETRA_OK) status = read_count();
   if (status != HETRA_OK) assert_names_a_variable();

@@ -45,17 +45,17 @@ static const field fields[] = {FIELD(move, "from", from),
                                HEADER("columns", p2p.packet.columns),
                                {0}};
 
-typedef struct scene {
+typedef struct scenario {
   char *script;
   struct {
     hetra_transfer *transfer;
     void *data;
   } receives[SIZE];
-} scene;
+} scenario;
 
 static hetra_header header_for(const char *text, int32_t from) {
-  static const char *const verbs[] = {"noise",  "farewell", "hello",  "ready", "refusal",
-                                      "failed", "step",     "packet", "left"};
+  static const char *const verbs[] = {"noise",  "close", "hello",  "ready", "refusal",
+                                      "failed", "step",  "packet", "left"};
   hetra_header header = {.rank = from};
   FOR_EACH (verb, verbs) {
     if (strncmp(text, *verb, strlen(*verb)) == 0) header.kind = (int32_t)(verb - verbs);
@@ -78,7 +78,7 @@ static hetra_header header_for(const char *text, int32_t from) {
 }
 
 static bool make_move(void *context) {
-  scene *s = context;
+  scenario *s = context;
   if (!s->script) return false;
   const char *text = strsep(&s->script, ";");
   text += strspn(text, " ");
@@ -109,7 +109,7 @@ static void start_send(void *context, int32_t peer, int32_t tag, const void *dat
 
 static void start_receive(void *context, int32_t peer, int32_t tag, void *data, size_t size,
                           hetra_transfer *transfer) {
-  scene *s = context;
+  scenario *s = context;
   assert_that(size >= 1 && size <= HETRA_SLOT_BYTES, "the transport is to receive %zu bytes", size);
   if (tag == 0) {
     s->receives[peer].transfer = transfer;
@@ -131,7 +131,7 @@ static hetra_status use(hetra_group *group) {
 }
 
 static hetra_status run(char *text) {
-  scene s = {text};
+  scenario s = {text};
   hetra_transport transport = {sizeof transport, &s, 0, SIZE, start_send, start_receive};
   hetra_group_options options = {sizeof options, .timeout_seconds = TIMEOUT_SECONDS,
                                  .spin_seconds = HETRA_NO_SPIN};

@@ -12,14 +12,14 @@ leave_out("qemu 7.2 aborts when the child of a process with threads starts one"
   runtime/fork/queued_work_stays_with_the_parent
   runtime/fork/no_lock_that_another_thread_holds)
 leave_out("qemu leaks the descriptors of a message that do not fit the receiver's buffer"
-  comm/strangers/garbage_and_damaged_greetings)
+  comm/bad_peers/garbage_and_damaged_greetings)
 leave_out("qemu ignores MADV_HUGEPAGE"
   memory/allocator/a_large_cpu_segment_is_aligned_for_huge_pages)
 leave_out("it takes seconds under qemu, and other tests take the same paths with less data"
   comm/collectives/every_collective_gives_the_same_values_across_hosts
   comm/collectives/parts_larger_than_a_slot
   comm/container/a_job_killed_during_set_up
-  comm/forming/sixty_four_processes
+  comm/bootstrap/sixty_four_processes
   comm/fused/a_message_larger_than_the_staging_buffers
   comm/fused/a_row_may_be_wider_than_the_staging_buffers
   comm/ordering/equal_calls_give_the_same_bits

@@ -1,21 +1,21 @@
-// What a process holds, and what processes have left behind them.
-#ifndef HETRA_TESTS_CENSUS_H
-#define HETRA_TESTS_CENSUS_H
+// Leak checks: what a process holds, and what processes have left behind them.
+#ifndef HETRA_TESTS_LEAK_CHECK_H
+#define HETRA_TESTS_LEAK_CHECK_H
 
 #include <stdint.h>
 
-typedef struct census {
+typedef struct resource_usage {
   int64_t descriptors, threads;
   // The rest are 0 under a sanitizer or an emulator, whose own they would be.
   int64_t mappings;
   int64_t heap;                           // bytes that malloc has given out
   int64_t private_memory, shared_memory;  // resident bytes
-} census;
+} resource_usage;
 
-census take_census(void);
+resource_usage measure_usage(void);
 
 // Fails if a figure has risen by more than its allowance. Returns the rises.
-census assert_flat(census before, census allowance);
+resource_usage assert_no_leak(resource_usage before, resource_usage allowance);
 
 // Gives this process and its children an empty /dev/shm and /tmp, and makes it the parent of their
 // orphans. Where the system refuses a folder, it says so and leaves that one unwatched.

@@ -1,25 +1,25 @@
-#include "support/medley.h"
+#include "support/random_mix.h"
 
 #include "support/operators.h"
 
-medley medley_begin(member *owner, uint64_t theme, int64_t large_one_in) {
+random_mix random_mix_begin(member *owner, uint64_t theme, int64_t large_one_in) {
   generator shared = seeded(theme), own = seeded(~(theme * 64 + (uint64_t)owner->rank));
   int64_t salt = random_between(&shared, 0, INT64_C(1) << 40);
-  return (medley){owner, shared, own, salt, large_one_in};
+  return (random_mix){owner, shared, own, salt, large_one_in};
 }
 
 static bool one_in(generator *from, int64_t odds) { return random_between(from, 1, odds) == 1; }
 
 // Each power of two is as likely as the next. A large call straddles the sizes at which the
-// algorithm changes, buffers are lent, a team joins in and a slot is full.
-static int64_t draw_bytes(medley *self) {
+// algorithm changes, inputs are zero-copy, a team joins in and a slot is full.
+static int64_t draw_bytes(random_mix *self) {
   bool large = one_in(&self->shared, self->large_one_in);
   int64_t least = INT64_C(1) << (large ? random_between(&self->shared, 11, 18)
                                        : random_between(&self->shared, 2, 9));
   return one_in(&self->shared, 100) ? 0 : random_between(&self->shared, least, 2 * least);
 }
 
-static void prepare_fused(medley *self, piece *next) {
+static void prepare_fused(random_mix *self, piece *next) {
   generator *shared = &self->shared, *own = &self->own;
   // Half are the main job.
   next->pattern = one_in(shared, 2) ? HETRA_PATTERN_RESIDUAL_RMS_NORM
@@ -41,12 +41,12 @@ static void prepare_fused(medley *self, piece *next) {
 
   if (one_in(own, 4)) from.layout = (layout)random_between(own, 0, LAYOUT_COUNT);
   from.aliasing = (aliasing)random_between(own, SEPARATE, from.sharded ? IN_PLACE : CROSSED);
-  if (one_in(own, bytes > 32 << 10 ? 2 : 50)) from.lender = self->owner->workspace;
+  if (one_in(own, bytes > 32 << 10 ? 2 : 50)) from.zero_copy = self->owner->workspace;
   next->problem =
       problem_create(recipe_for(next->pattern, from), self->owner->rank, self->owner->size);
 }
 
-static trial draw_trial(medley *self, collective call) {
+static trial draw_trial(random_mix *self, collective call) {
   generator *shared = &self->shared;
   trial t = {call, .salt = self->salt};
   do {
@@ -61,7 +61,7 @@ static trial draw_trial(medley *self, collective call) {
 }
 
 // Ranks 2i and 2i + 1 are partners, and one of the two sends. That is a broadcast between them.
-static void prepare_message(medley *self, piece *next) {
+static void prepare_message(random_mix *self, piece *next) {
   static const member partners[] = {{0, 2}, {1, 2}}, alone = {0, 1};
   const member *owner = self->owner;
   bool has_partner = (owner->rank ^ 1) < owner->size;
@@ -69,16 +69,16 @@ static void prepare_message(medley *self, piece *next) {
                                  draw_trial(self, BROADCAST));
 }
 
-static hetra_status pass_message(const medley *self, exhibit *letter) {
-  if (letter->owner->size == 1) return HETRA_OK;
-  int32_t partner = self->owner->rank ^ 1, tag = letter->trial.number;
-  return tag % 2 == letter->owner->rank
-             ? hetra_send(self->owner->group, &letter->input.view, partner, tag, self->stream)
-             : hetra_receive(self->owner->group, &letter->output.view, partner, tag, NULL,
+static hetra_status pass_message(const random_mix *self, exhibit *message) {
+  if (message->owner->size == 1) return HETRA_OK;
+  int32_t partner = self->owner->rank ^ 1, tag = message->trial.number;
+  return tag % 2 == message->owner->rank
+             ? hetra_send(self->owner->group, &message->input.view, partner, tag, self->stream)
+             : hetra_receive(self->owner->group, &message->output.view, partner, tag, NULL,
                              self->stream);
 }
 
-void medley_prepare(medley *self) {
+void random_mix_prepare(random_mix *self) {
   self->count = (int32_t)random_between(&self->shared, 1, LONGEST_BATCH);
   self->stream = one_in(&self->own, 16) ? self->spare_stream : NULL;
   for (piece *next = self->batch; next < self->batch + self->count; next++, self->salt++) {
@@ -95,7 +95,7 @@ void medley_prepare(medley *self) {
   }
 }
 
-static hetra_status play(const medley *self, piece *next) {
+static hetra_status play(const random_mix *self, piece *next) {
   switch (next->kind) {
     case FUSED:
       return hetra_all_reduce_pattern(self->owner->workspace, next->pattern, &next->problem->fusion,
@@ -106,7 +106,7 @@ static hetra_status play(const medley *self, piece *next) {
   }
 }
 
-hetra_status medley_play(medley *self) {
+hetra_status random_mix_run(random_mix *self) {
   trying("a batch after %" PRId64 " collectives, on rank %d of %d", self->collectives,
          self->owner->rank, self->owner->size);
   hetra_status status = HETRA_OK;
@@ -123,7 +123,7 @@ hetra_status medley_play(medley *self) {
   return queued;
 }
 
-static void name_call(const medley *self, const piece *made) {
+static void name_call(const random_mix *self, const piece *made) {
   const char *what = "a message";
   char text[128];
   if (made->kind == FUSED) {
@@ -131,7 +131,7 @@ static void name_call(const medley *self, const piece *made) {
     what = format_into(
         text, sizeof text, "pattern %d of %s[%" PRId64 ", %" PRId64 "], algorithm %d%s%s",
         made->pattern, hetra_dtype_name(from->dtype), from->tokens, from->hidden, from->algorithm,
-        from->sharded ? ", sharded" : "", from->lender ? ", lent" : "");
+        from->sharded ? ", sharded" : "", from->zero_copy ? ", zero-copy" : "");
   } else if (made->kind == COLLECTIVE) {
     const trial *t = &made->exhibit.trial;
     what = format_into(text, sizeof text, "collective %d of %s[%" PRId64 "], operator %d", t->call,
@@ -141,7 +141,7 @@ static void name_call(const medley *self, const piece *made) {
          self->owner->rank, self->owner->size);
 }
 
-void medley_check(medley *self) {
+void random_mix_check(random_mix *self) {
   for (int32_t i = 0; i < self->count; i++) {
     piece *made = &self->batch[i];
     bool succeeded = i < self->succeeded;
@@ -155,8 +155,8 @@ void medley_check(medley *self) {
   }
 }
 
-void medley_perform(medley *self) {
-  medley_prepare(self);
-  assert_ok(medley_play(self));
-  medley_check(self);
+void random_mix_run_and_check(random_mix *self) {
+  random_mix_prepare(self);
+  assert_ok(random_mix_run(self));
+  random_mix_check(self);
 }

@@ -1,11 +1,11 @@
-// Both sides of the rendezvous, over real sockets at a venue of their own. The text is the other
-// side's moves, with ";" between them.
+// The root and a client of the local bootstrap, over real sockets at an address of their own. The
+// text is the other side's moves, with ";" between them.
 #include <unistd.h>
 
 #include "base/os/process.h"
 #include "fuzz/stage.h"
 #include "fuzz/target.h"
-#include "support/callers.h"
+#include "support/mock_peer.h"
 
 #define SIZE 3
 #define MOST_MOVES 24
@@ -23,7 +23,7 @@ static const field fields[] = {FIELD(move, "version", word.stamp.version),
                                FIELD(move, "rank", word.rank),
                                FIELD(move, "size", word.size),
                                FIELD(move, "status", word.status),
-                               FIELD(move, "site", word.host_id),
+                               FIELD(move, "host_id", word.host_id),
                                FIELD(move, "set", word.set),
                                FIELD(move, "order", word.order),
                                FIELD(move, "member", word.member),
@@ -33,21 +33,21 @@ static const field fields[] = {FIELD(move, "version", word.stamp.version),
                                FIELD(move, "on", on),
                                {0}};
 
-typedef struct scene {
+typedef struct scenario {
   char *script;
   int moves, pauses;
   hetra_socket_name address;
-  int listener, connections[4], guests[SIZE];
+  int listener, connections[4], clients[SIZE];
   bool greeted;  // by something that a library could have sent
   int attachments;
-} scene;
+} scenario;
 
 // The first word of a move gives the defaults of the rest.
 static move compose(const char *text, int32_t rank) {
-  static const char *const verbs[] = {"noise", "hello", "welcome", "roster",
+  static const char *const verbs[] = {"noise", "hello", "welcome", "peer_table",
                                       "ready", "go",    "failed"};
   static hetra_local_message blank;
-  if (!blank.size) blank = word_from(0, SIZE, 0);
+  if (!blank.size) blank = mock_message(0, SIZE, 0);
   move made = {blank, .bytes = sizeof blank};
   made.word.rank = rank;
   FOR_EACH (verb, verbs) {
@@ -79,37 +79,39 @@ static void hang_up(int *connection) {
 }
 
 // Ranks 1 and 2, who come when the script is over and do everything right.
-static bool move_guests(scene *s) {
+static bool move_clients(scenario *s) {
   for (int32_t rank = 1; rank < SIZE; rank++) {
-    int *guest = &s->guests[rank];
-    bool calls = *guest < 0 && (*guest = call_at(s->address)) >= 0;
-    if (!calls && (*guest < 0 || hear(*guest, false).kind != HETRA_LOCAL_PEER_TABLE)) continue;
+    int *client = &s->clients[rank];
+    bool calls = *client < 0 && (*client = mock_connect(s->address)) >= 0;
+    if (!calls && (*client < 0 || mock_receive(*client, false).kind != HETRA_LOCAL_PEER_TABLE))
+      continue;
     move made = compose(calls ? "hello" : "ready", rank);
-    say(*guest, &made, made.bytes, made.descriptors);
+    mock_send(*client, &made, made.bytes, made.descriptors);
     return true;
   }
   return false;
 }
 
 static bool make_move(void *context) {
-  scene *s = context;
+  scenario *s = context;
   if (s->pauses > 0 && s->pauses--) return false;
-  bool plays_host = s->listener >= 0;
-  if (!s->script || s->moves++ >= MOST_MOVES) return !plays_host && move_guests(s);
+  bool plays_root = s->listener >= 0;
+  if (!s->script || s->moves++ >= MOST_MOVES) return !plays_root && move_clients(s);
   const char *text = strsep(&s->script, ";");
   text += strspn(text, " ");
   if (strncmp(text, "wait", 4) == 0) return s->pauses = 2, false;  // three slices in all
-  move made = compose(text, !plays_host);
+  move made = compose(text, !plays_root);
   int *connection = &s->connections[made.on % COUNT_OF(s->connections)];
-  if (*connection < 0) *connection = plays_host ? answer(s->listener) : call_at(s->address);
+  if (*connection < 0)
+    *connection = plays_root ? mock_accept(s->listener) : mock_connect(s->address);
   if (strncmp(text, "close", 5) == 0) hang_up(connection);
   if (*connection < 0 || strncmp(text, "silence", 7) == 0) return true;
-  s->greeted |= say(*connection, &made, made.bytes, made.descriptors) && is_greeting(&made);
+  s->greeted |= mock_send(*connection, &made, made.bytes, made.descriptors) && is_greeting(&made);
   return true;
 }
 
 static hetra_status attach(void *context, const hetra_peer_table *peer_table, hetra_rank_fds *all) {
-  scene *s = context;
+  scenario *s = context;
   for (int32_t rank = s->listener < 0; rank < SIZE; rank++) {
     assert_true(all[rank].memory >= 0 && all[rank].liveness_pipe >= 0);
   }
@@ -119,36 +121,36 @@ static hetra_status attach(void *context, const hetra_peer_table *peer_table, he
 }
 
 static hetra_status watch(void *unused) { return (void)unused, HETRA_OK; }
-static void make_room(void *unused) { (void)unused; }
+static void close_own_fds(void *unused) { (void)unused; }
 
 static hetra_status play(char *script, int32_t rank) {
-  scene s = {script, .listener = -1, .connections = {-1, -1, -1, -1}, .guests = {-1, -1, -1}};
-  hetra_local_bootstrap meeting = {
+  scenario s = {script, .listener = -1, .connections = {-1, -1, -1, -1}, .clients = {-1, -1, -1}};
+  hetra_local_bootstrap local = {
       .info = {.rank = rank, .size = SIZE, .host_id = compose("hello", rank).word.host_id},
       .names = (int32_t[]){0, 1, 2},
       .timeout = 3 * HETRA_WAIT_SLICE,
       .fds = {STDERR_FILENO, STDERR_FILENO},
-      .make_room = make_room,
+      .close_own_fds = close_own_fds,
       .attach = attach,
       .watch = watch,
       .context = &s};
   bool waits = strstr(script, "wait");
-  assert_ok(hetra_entropy(&meeting.info.address, sizeof meeting.info.address));
-  s.address = hetra_address_socket_name(meeting.info.address);
-  if (rank) assert_true((s.listener = listen_at(s.address)) >= 0);
+  assert_ok(hetra_entropy(&local.info.address, sizeof local.info.address));
+  s.address = hetra_address_socket_name(local.info.address);
+  if (rank) assert_true((s.listener = mock_listen(s.address)) >= 0);
   stage_begin(make_move, &s);
-  hetra_status status = hetra_local_bootstrap_run(&meeting);
+  hetra_status status = hetra_local_bootstrap_run(&local);
   stage_end();
   if (rank == 0 && !s.greeted && !waits) assert_ok(status);
-  assert_that(status != HETRA_OK || s.attachments == 1, "it formed a group with no roster");
+  assert_that(status != HETRA_OK || s.attachments == 1, "it formed a group with no peer table");
   hang_up(&s.listener);
   FOR_EACH (connection, s.connections) hang_up(connection);
-  FOR_EACH (guest, s.guests) hang_up(guest);
+  FOR_EACH (client, s.clients) hang_up(client);
   return status;
 }
 
-static hetra_status run_host(char *text) { return play(text, 0); }
-static hetra_status run_guest(char *text) { return play(text, 1); }
+static hetra_status run_root(char *text) { return play(text, 0); }
+static hetra_status run_client(char *text) { return play(text, 1); }
 
-const fuzz_target host_target = {"host", run_host, fields};
-const fuzz_target guest_target = {"guest", run_guest, fields};
+const fuzz_target bootstrap_root_target = {"bootstrap_root", run_root, fields};
+const fuzz_target bootstrap_client_target = {"bootstrap_client", run_client, fields};

@@ -1,4 +1,4 @@
-#include "support/census.h"
+#include "support/leak_check.h"
 
 #include <errno.h>
 #include <malloc.h>
@@ -30,8 +30,8 @@ static int64_t heap_in_use(void) {
   return (int64_t)(heap.uordblks + heap.hblkhd);
 }
 
-census take_census(void) {
-  census now = {count_entries("/proc/self/fd"), count_entries("/proc/self/task")};
+resource_usage measure_usage(void) {
+  resource_usage now = {count_entries("/proc/self/fd"), count_entries("/proc/self/task")};
   if (SLOWED) return now;
   prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);  // or the system may add 2 MiB at any time
   now.heap = heap_in_use();
@@ -47,8 +47,8 @@ static int64_t rise(const char *name, int64_t before, int64_t after, int64_t all
   return after - before;
 }
 
-census assert_flat(census before, census allowance) {
-  census after = take_census();
+resource_usage assert_no_leak(resource_usage before, resource_usage allowance) {
+  resource_usage after = measure_usage();
 #define RISE(figure) after.figure = rise(#figure, before.figure, after.figure, allowance.figure)
   RISE(descriptors);
   RISE(threads);

@@ -1,13 +1,13 @@
 // A transport over socket pairs, for ranks that are threads or forked processes. It checks that the
 // library keeps to the table's rules, and takes every liberty that they allow.
-#ifndef HETRA_TESTS_WIRES_H
-#define HETRA_TESTS_WIRES_H
+#ifndef HETRA_TESTS_MOCK_TRANSPORT_H
+#define HETRA_TESTS_MOCK_TRANSPORT_H
 
 #include <stdatomic.h>
 
 #include "hetra/transport.h"
 
-typedef enum wiring {
+typedef enum delivery {
   PROMPT,
   // Transfers move in fits and starts, in any order, and a buffer is rubbish until it is finished.
   ERRATIC,
@@ -17,25 +17,25 @@ typedef enum wiring {
   // send and goes away has sent nothing.
   LAZY,
   OVER_TCP,  // prompt, on loopback
-} wiring;
+} delivery;
 
-typedef struct wires wires;
+typedef struct mock_network mock_network;
 
 // For one group. They last as long as the test.
-wires *wires_create(int32_t size, wiring kind);
+mock_network *mock_network_create(int32_t size, delivery kind);
 
 // Closes this process's ends but for those of `rank`, which may be -1.
-void wires_keep_only(wires *all, int32_t rank);
+void mock_network_keep_only(mock_network *all, int32_t rank);
 
-hetra_transport wires_transport(wires *all, int32_t rank);
+hetra_transport mock_transport(mock_network *all, int32_t rank);
 
 // The end of `rank` on which it sends frames to `peer`.
-int wires_socket(const wires *all, int32_t rank, int32_t peer);
+int mock_network_socket(const mock_network *all, int32_t rank, int32_t peer);
 
 // What `rank` has sent so far, if it is a thread of this process.
-int64_t wires_bytes_sent(const wires *all, int32_t rank);
+int64_t mock_network_bytes_sent(const mock_network *all, int32_t rank);
 
 // From now on, the transport of `rank` refuses all threads but the caller's.
-void wires_confine(wires *all, int32_t rank);
+void mock_network_confine(mock_network *all, int32_t rank);
 
 #endif

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "comm/net/frame.h"
-#include "support/callers.h"
+#include "support/mock_peer.h"
 #include "support/ranks.h"
 
 #define CROWD 100
@@ -25,14 +25,14 @@ static hetra_socket_name address_of(const member *self) {
 
 static int keep_calling(hetra_socket_name address) {
   for (double deadline = wall_seconds() + 60;; sleep_for(1e-3)) {
-    int connection = call_at(address);
+    int connection = mock_connect(address);
     if (connection >= 0) return connection;
     assert_that(wall_seconds() < deadline, "nobody listens at @%s", address.text);
   }
 }
 
 static void form_and_work(member *self) {
-  assert_ok(form_group(self));
+  assert_ok(create_group(self));
   assert_group_works(self->group);
 }
 
@@ -41,7 +41,7 @@ static void run_pair(void (*body)(member *self)) {
 }
 
 static void assert_turned_away(int connection) {
-  assert_int_equal(hear(connection, true).kind, 0);
+  assert_int_equal(mock_receive(connection, true).kind, 0);
   close(connection);
 }
 
@@ -51,9 +51,9 @@ static void send_strays(hetra_socket_name address) {
   struct {
     hetra_local_message word;
     char more;
-  } hello = {word_from(1, 2, HETRA_LOCAL_HELLO)};
-  hetra_local_message go = word_from(1, 2, HETRA_LOCAL_GO),
-                      outsider = word_from(2, 2, HETRA_LOCAL_HELLO);
+  } hello = {mock_message(1, 2, HETRA_LOCAL_HELLO)};
+  hetra_local_message go = mock_message(1, 2, HETRA_LOCAL_GO),
+                      outsider = mock_message(2, 2, HETRA_LOCAL_HELLO);
   hetra_local_message damaged = hello.word;
   damaged.stamp.version++;
   const char request[] = "GET / HTTP/1.1\r\n\r\n";
@@ -75,7 +75,7 @@ static void send_strays(hetra_socket_name address) {
   FOR_EACH (stray, strays) {
     trying("stray %td", stray - strays);
     int connection = keep_calling(address);
-    assert_true(say(connection, stray->bytes, stray->size, stray->descriptors));
+    assert_true(mock_send(connection, stray->bytes, stray->size, stray->descriptors));
     assert_turned_away(connection);
   }
 }
@@ -125,16 +125,16 @@ static void lead_a_crowd(member *self) {
   if (self->rank == 0) {
     self->job.options.interrupt = await_the_queue;
     self->job.options.interrupt_context = stage;
-    assert_fails(form_group(self), HETRA_ERROR_PEER_DIED, "rank 1");
+    assert_fails(create_group(self), HETRA_ERROR_PEER_DIED, "rank 1");
     return;
   }
   await_count(stage, 1);
-  int guest = keep_calling(address_of(self)), crowd[CROWD];
-  hetra_local_message hello = word_from(1, 2, HETRA_LOCAL_HELLO);
-  assert_true(say(guest, &hello, sizeof hello, 2));
+  int client = keep_calling(address_of(self)), crowd[CROWD];
+  hetra_local_message hello = mock_message(1, 2, HETRA_LOCAL_HELLO);
+  assert_true(mock_send(client, &hello, sizeof hello, 2));
   FOR_EACH (each, crowd) *each = keep_calling(address_of(self));
   *stage = 2;
-  assert_int_equal(hear(guest, true).kind, HETRA_LOCAL_WELCOME);
+  assert_int_equal(mock_receive(client, true).kind, HETRA_LOCAL_WELCOME);
 }
 
 TEST(a_crowd_behind_a_rank_does_not_push_it_out) { run_pair(lead_a_crowd); }
@@ -143,14 +143,14 @@ static void join_through_a_flood(member *self) {
   atomic_int *formed = self->context;
   if (self->rank == 3) {
     hetra_socket_name address = address_of(self);
-    for (close(keep_calling(address)), meet(self); *formed < 3;) {
-      int connection = call_at(address);
+    for (close(keep_calling(address)), plain_barrier(self); *formed < 3;) {
+      int connection = mock_connect(address);
       if (connection >= 0) close(connection);
     }
     return;
   }
   if (self->rank == 0) ++*self->arrivals;  // it cannot wait, since the flood waits for it
-  if (self->rank > 0) meet(self);
+  if (self->rank > 0) plain_barrier(self);
   assert_ok(hetra_group_create_with_id(&self->id, self->rank, 3, NULL, &self->group));
   ++*formed;
   assert_group_works(self->group);
@@ -205,12 +205,12 @@ static void require_root(void) {
 static void follow_another_user(member *self) {
   if (self->rank == 1) {
     hetra_socket_name address = address_of(self);
-    hetra_local_message hello = word_from(1, 2, HETRA_LOCAL_HELLO);
+    hetra_local_message hello = mock_message(1, 2, HETRA_LOCAL_HELLO);
     become(OTHER_USER);
     int connection = keep_calling(address);
-    say(connection, &hello, sizeof hello, 2);
+    mock_send(connection, &hello, sizeof hello, 2);
     assert_turned_away(connection);
-    assert_invalid(form_group(self), "made by user 0", "is user 65534");
+    assert_invalid(create_group(self), "made by user 0", "is user 65534");
     become(0);
   }
   form_and_work(self);
@@ -221,28 +221,28 @@ TEST(another_users_greeting_and_use_of_the_id_are_refused_and_the_group_forms) {
   run_pair(follow_another_user);
 }
 
-static void find_the_venue_taken(member *self) {
+static void find_the_address_taken(member *self) {
   if (self->rank == 1) {
     hetra_socket_name address = address_of(self);
     become(OTHER_USER);
-    assert_true(listen_at(address) >= 0);
+    assert_true(mock_listen(address) >= 0);
     become(0);
   }
-  meet(self);
-  assert_fails(form_group(self), HETRA_ERROR_BUSY, "held by another user, 65534");
-  meet(self);
+  plain_barrier(self);
+  assert_fails(create_group(self), HETRA_ERROR_BUSY, "held by another user, 65534");
+  plain_barrier(self);
 }
 
-TEST(no_rank_talks_to_another_user_who_holds_its_venue) {
+TEST(no_rank_talks_to_another_user_who_holds_its_address) {
   require_root();
-  run_pair(find_the_venue_taken);
+  run_pair(find_the_address_taken);
 }
 
 static hetra_status gather_in_shared_memory(void *context, const void *mine, void *all,
                                             size_t bytes) {
   member *self = context;
   memcpy((char *)self->context + (size_t)self->rank * bytes, mine, bytes);
-  meet(self);
+  plain_barrier(self);
   memcpy(all, self->context, 2 * bytes);
   return HETRA_OK;
 }
@@ -265,7 +265,7 @@ TEST(an_all_gather_between_two_users_fails_on_both) {
 // Of another version's word, only the start is known.
 static void say_in_another_version(int connection, int32_t rank, hetra_local_message_kind kind) {
   hetra_local_message word = {.stamp = HETRA_STAMP_OF(OTHER_VERSION), .kind = kind, .rank = rank};
-  assert_true(say(connection, &word, offsetof(hetra_local_message, size), 0));
+  assert_true(mock_send(connection, &word, offsetof(hetra_local_message, size), 0));
 }
 
 static void be_greeted_by_another_version(member *self) {
@@ -275,45 +275,46 @@ static void be_greeted_by_another_version(member *self) {
     return;
   }
   int same = keep_calling(address_of(self)), other = keep_calling(address_of(self));
-  hetra_local_message hello = word_from(1, 3, HETRA_LOCAL_HELLO);
-  assert_true(say(same, &hello, sizeof hello, 2));
-  assert_int_equal(hear(same, true).kind, HETRA_LOCAL_WELCOME);
+  hetra_local_message hello = mock_message(1, 3, HETRA_LOCAL_HELLO);
+  assert_true(mock_send(same, &hello, sizeof hello, 2));
+  assert_int_equal(mock_receive(same, true).kind, HETRA_LOCAL_WELCOME);
   say_in_another_version(other, 2, HETRA_LOCAL_HELLO);
-  const hetra_local_message verdicts[] = {hear(same, true), hear(other, true)};
+  const hetra_local_message verdicts[] = {mock_receive(same, true), mock_receive(other, true)};
   FOR_EACH (verdict, verdicts) {
     assert_true(verdict->kind == HETRA_LOCAL_FAILED && hetra_stamp_is_own(verdict->stamp));
     assert_contains(verdict->text, BOTH_VERSIONS);
   }
 }
 
-TEST(rank_0_names_both_versions_to_itself_and_to_every_guest) {
+TEST(rank_0_names_both_versions_to_itself_and_to_every_client) {
   run_pair(be_greeted_by_another_version);
 }
 
 static void be_answered_by_another_version(member *self) {
   const hetra_local_message_kind answers[] = {HETRA_LOCAL_FAILED, HETRA_LOCAL_WELCOME};
-  int listener = self->rank == 0 ? listen_at(address_of(self)) : -1;
+  int listener = self->rank == 0 ? mock_listen(address_of(self)) : -1;
   FOR_EACH (kind, answers) {
     if (self->rank == 1) {
-      assert_fails(form_group(self), HETRA_ERROR_INCOMPATIBLE, "rank 0 has", BOTH_VERSIONS);
+      assert_fails(create_group(self), HETRA_ERROR_INCOMPATIBLE, "rank 0 has", BOTH_VERSIONS);
       continue;
     }
     assert_int_equal(poll(&(struct pollfd){listener, POLLIN}, 1, -1), 1);
-    int connection = answer(listener);
-    assert_int_equal(hear(connection, true).kind, HETRA_LOCAL_HELLO);
+    int connection = mock_accept(listener);
+    assert_int_equal(mock_receive(connection, true).kind, HETRA_LOCAL_HELLO);
     say_in_another_version(connection, 0, *kind);
     close(connection);
   }
 }
 
-TEST(a_guest_names_both_versions_whatever_rank_0_answers) {
+TEST(a_client_names_both_versions_whatever_rank_0_answers) {
   run_pair(be_answered_by_another_version);
 }
 
 // ---- A transport over TCP
 
 static void run_over_tcp(void (*body)(member *self), void *context) {
-  run_ranks((job){body, .ungrouped = true, .context = context, .hosts = "ab", .wiring = OVER_TCP});
+  run_ranks(
+      (job){body, .ungrouped = true, .context = context, .hosts = "ab", .delivery = OVER_TCP});
 }
 
 static _Thread_local hetra_transport sound;
@@ -327,7 +328,7 @@ static void restamp(void *context, int32_t peer, int32_t tag, const void *data, 
 }
 
 static void seem_another_version(member *self) {
-  hetra_transport table = sound = wires_transport(self->wires, self->rank);
+  hetra_transport table = sound = mock_transport(self->network, self->rank);
   table.send = restamp;
   assert_fails(hetra_group_create_with_transport(&table, NULL, &self->group),
                HETRA_ERROR_INCOMPATIBLE, FORMATTED("rank %d", 1 - self->rank), BOTH_VERSIONS);
@@ -346,13 +347,14 @@ static void face_an_impostor(member *self) {
   const impostor *plan = self->context;
   if (self->rank == 0) {
     if (plan->expected == HETRA_ERROR_TIMEOUT) self->job.options.timeout_seconds = 0.1;
-    assert_fails(form_group(self), plan->expected, plan->words);
+    assert_fails(create_group(self), plan->expected, plan->words);
   } else {
     static const char noise[HETRA_FRAME_BYTES] = "SSH-2.0-OpenSSH_9.2\r\n";
-    assert_int_equal(send(wires_socket(self->wires, 1, 0), noise, plan->bytes, 0), plan->bytes);
-    if (plan->hangs_up) shutdown(wires_socket(self->wires, 1, 0), SHUT_WR);
+    assert_int_equal(send(mock_network_socket(self->network, 1, 0), noise, plan->bytes, 0),
+                     plan->bytes);
+    if (plan->hangs_up) shutdown(mock_network_socket(self->network, 1, 0), SHUT_WR);
   }
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(garbage_a_cut_frame_or_silence_in_place_of_a_remote_rank_forms_no_group) {
@@ -365,7 +367,7 @@ TEST(garbage_a_cut_frame_or_silence_in_place_of_a_remote_rank_forms_no_group) {
 
 static void form_over_tcp_as_two_users(member *self) {
   if (self->rank == 1) become(OTHER_USER);
-  hetra_transport table = wires_transport(self->wires, self->rank);
+  hetra_transport table = mock_transport(self->network, self->rank);
   assert_ok(hetra_group_create_with_transport(&table, NULL, &self->group));
   assert_group_works(self->group);
   become(0);
@@ -374,5 +376,5 @@ static void form_over_tcp_as_two_users(member *self) {
 TEST(two_users_that_a_transport_connects_count_as_two_hosts) {
   require_root();
   run_ranks((job){form_over_tcp_as_two_users, .processes = true, .ungrouped = true, .hosts = "aa",
-                  .wiring = OVER_TCP});
+                  .delivery = OVER_TCP});
 }

@@ -1,7 +1,7 @@
 // Random collectives, fused calls and messages. They come in batches, whose calls are prepared
 // first and checked last, so that ranks race through them back to back.
-#ifndef HETRA_TESTS_MEDLEY_H
-#define HETRA_TESTS_MEDLEY_H
+#ifndef HETRA_TESTS_RANDOM_MIX_H
+#define HETRA_TESTS_RANDOM_MIX_H
 
 #include "support/trial.h"
 
@@ -14,7 +14,7 @@ typedef struct piece {
   exhibit exhibit;  // of a message too
 } piece;
 
-typedef struct medley {
+typedef struct random_mix {
   member *owner;
   generator shared, own;  // for what the ranks must agree on, and for what they need not
   int64_t salt;           // picks the data
@@ -26,20 +26,20 @@ typedef struct medley {
   int32_t count, succeeded;
   hetra_stream *stream;
   piece batch[LONGEST_BATCH];
-} medley;
+} random_mix;
 
 // Ranks that give the same `theme` make the same calls.
-medley medley_begin(member *owner, uint64_t theme, int64_t large_one_in);
+random_mix random_mix_begin(member *owner, uint64_t theme, int64_t large_one_in);
 
-void medley_prepare(medley *self);
+void random_mix_prepare(random_mix *self);
 
 // Makes the batch's calls, as far as the first that fails, and waits for them.
-hetra_status medley_play(medley *self);
+hetra_status random_mix_run(random_mix *self);
 
 // Checks every byte of the calls that are known to have succeeded, and frees the batch.
-void medley_check(medley *self);
+void random_mix_check(random_mix *self);
 
 // All three. The calls must succeed.
-void medley_perform(medley *self);
+void random_mix_run_and_check(random_mix *self);
 
 #endif

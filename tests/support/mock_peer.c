@@ -1,4 +1,4 @@
-#include "support/callers.h"
+#include "support/mock_peer.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -22,11 +22,11 @@ static int open_at(hetra_socket_name name, bool listens) {
   return -1;
 }
 
-int call_at(hetra_socket_name name) { return open_at(name, false); }
-int listen_at(hetra_socket_name name) { return open_at(name, true); }
-int answer(int listener) { return accept4(listener, NULL, NULL, SOCK_NONBLOCK); }
+int mock_connect(hetra_socket_name name) { return open_at(name, false); }
+int mock_listen(hetra_socket_name name) { return open_at(name, true); }
+int mock_accept(int listener) { return accept4(listener, NULL, NULL, SOCK_NONBLOCK); }
 
-hetra_local_message word_from(int32_t rank, int32_t size, hetra_local_message_kind kind) {
+hetra_local_message mock_message(int32_t rank, int32_t size, hetra_local_message_kind kind) {
   hetra_rank_info info = {0};
   assert_ok(hetra_host_id(NULL, &info.host_id));
   return (hetra_local_message){.stamp = HETRA_STAMP_OF(HETRA_OWN_VERSION),
@@ -38,7 +38,7 @@ hetra_local_message word_from(int32_t rank, int32_t size, hetra_local_message_ki
                                .order = hetra_rank_info_order(&info)};
 }
 
-bool say(int connection, const void *bytes, size_t size, int descriptors) {
+bool mock_send(int connection, const void *bytes, size_t size, int descriptors) {
   union {
     struct cmsghdr header;
     char bytes[CMSG_SPACE(MOST_PASSED_DESCRIPTORS * sizeof(int))];
@@ -56,7 +56,7 @@ bool say(int connection, const void *bytes, size_t size, int descriptors) {
   return sendmsg(connection, &message, MSG_NOSIGNAL) >= 0;
 }
 
-hetra_local_message hear(int connection, bool blocks) {
+hetra_local_message mock_receive(int connection, bool blocks) {
   hetra_local_message word = {0};
   if (blocks) poll(&(struct pollfd){connection, POLLIN}, 1, -1);
   // A peer that closed without reading shows as a reset before its last message.

@@ -1,4 +1,4 @@
-#include "support/wires.h"
+#include "support/mock_transport.h"
 
 #include <errno.h>
 #include <netinet/in.h>
@@ -18,23 +18,23 @@ typedef struct operation {
   int delay;  // chances to move that it will let pass
 } operation;
 
-typedef struct wire {
+typedef struct connection {
   int socket;
   operation send, receive;
   atomic_int *own_receives, *their_receives;
-} wire;
+} connection;
 
 typedef struct end {
-  wiring kind;
+  delivery kind;
   int32_t size, count;
-  wire *wires;  // by peer and tag
+  connection *connections;  // by peer and tag
   generator whims;
   atomic_bool is_busy, is_closed, is_confined;
   pthread_t confined_to;
   _Atomic int64_t bytes_sent;
 } end;
 
-struct wires {
+struct mock_network {
   int32_t size;
   end ends[];
 };
@@ -46,7 +46,7 @@ static void *private_zeroed(size_t size) {
   return memory;
 }
 
-static void connect_pair(wiring kind, int pair[2]) {
+static void connect_pair(delivery kind, int pair[2]) {
   if (kind != OVER_TCP) {
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM, 0, pair), 0);
     return;
@@ -64,13 +64,13 @@ static void connect_pair(wiring kind, int pair[2]) {
   close(listener);
 }
 
-wires *wires_create(int32_t size, wiring kind) {
-  wires *all = private_zeroed(sizeof *all + (size_t)size * sizeof(end));
+mock_network *mock_network_create(int32_t size, delivery kind) {
+  mock_network *all = private_zeroed(sizeof *all + (size_t)size * sizeof(end));
   int32_t count = size * HETRA_TRANSPORT_TAGS;
   atomic_int *receives = shared_zeroed((size_t)(size * count) * sizeof *receives);
   all->size = size;
   for (int32_t rank = 0; rank < size; rank++) {
-    all->ends[rank] = (end){kind, size, count, private_zeroed((size_t)count * sizeof(wire)),
+    all->ends[rank] = (end){kind, size, count, private_zeroed((size_t)count * sizeof(connection)),
                             seeded((uint64_t)rank)};
     for (int32_t i = 0; i < (rank + 1) * HETRA_TRANSPORT_TAGS; i++) {
       int32_t peer = i / HETRA_TRANSPORT_TAGS;
@@ -78,21 +78,23 @@ wires *wires_create(int32_t size, wiring kind) {
       int pair[2] = {-1, -1};
       if (peer != rank) connect_pair(kind, pair);
       atomic_int *ours = &receives[rank * count + i], *theirs = &receives[peer * count + back];
-      all->ends[rank].wires[i] = (wire){pair[0], .own_receives = ours, .their_receives = theirs};
-      all->ends[peer].wires[back] = (wire){pair[1], .own_receives = theirs, .their_receives = ours};
+      all->ends[rank].connections[i] =
+          (connection){pair[0], .own_receives = ours, .their_receives = theirs};
+      all->ends[peer].connections[back] =
+          (connection){pair[1], .own_receives = theirs, .their_receives = ours};
     }
   }
   return all;
 }
 
 static void hang_up(end *self) {
-  for (wire *each = self->wires; each < self->wires + self->count; each++) {
+  for (connection *each = self->connections; each < self->connections + self->count; each++) {
     if (each->socket >= 0) close(each->socket);
     each->socket = -1;
   }
 }
 
-void wires_keep_only(wires *all, int32_t rank) {
+void mock_network_keep_only(mock_network *all, int32_t rank) {
   for (int32_t other = 0; other < all->size; other++) {
     if (other != rank) hang_up(&all->ends[other]);
   }
@@ -107,7 +109,7 @@ static void finish(operation *op, hetra_status status) {
 
 static bool has_whims(const end *self) { return self->kind == ERRATIC || self->kind == STUBBORN; }
 
-static void move(end *self, wire *w, operation *op, bool at_whim) {
+static void move(end *self, connection *w, operation *op, bool at_whim) {
   if (!op->transfer || (at_whim && random_between(&self->whims, 0, 2) == 0)) return;
   if (op->delay && op->delay--) return;
   bool sends = op == &w->send;
@@ -146,7 +148,7 @@ static void start(end *self, int32_t peer, int32_t tag, bool sends, operation gi
   enter(self);
   assert_true(peer >= 0 && peer < self->size && tag >= 0 && tag < HETRA_TRANSPORT_TAGS);
   assert_true(given.left >= 1 && given.left <= 128 << 10 && !is_refused(self));
-  wire *w = &self->wires[peer * HETRA_TRANSPORT_TAGS + tag];
+  connection *w = &self->connections[peer * HETRA_TRANSPORT_TAGS + tag];
   operation *op = sends ? &w->send : &w->receive;
   assert_that(!op->transfer, "two transfers are in progress on one pipe");
   given.count = op->count;
@@ -173,7 +175,7 @@ static hetra_status progress(void *context) {
   end *self = context;
   if (is_refused(self)) return hetra_fail(HETRA_ERROR_UNSUPPORTED, "not from this thread");
   enter(self);
-  for (wire *each = self->wires; each < self->wires + self->count; each++) {
+  for (connection *each = self->connections; each < self->connections + self->count; each++) {
     move(self, each, &each->send, has_whims(self));
     move(self, each, &each->receive, has_whims(self));
   }
@@ -185,7 +187,7 @@ static void close_end(void *context) {
   end *self = context;
   enter(self);
   self->is_closed = true;
-  for (wire *each = self->wires; each < self->wires + self->count; each++) {
+  for (connection *each = self->connections; each < self->connections + self->count; each++) {
     each->send.delay = 0;
     move(self, each, &each->send, false);
     finish(&each->send, hetra_fail(HETRA_ERROR_ABORTED, "closed"));
@@ -195,19 +197,21 @@ static void close_end(void *context) {
   leave(self);
 }
 
-hetra_transport wires_transport(wires *all, int32_t rank) {
+hetra_transport mock_transport(mock_network *all, int32_t rank) {
   return (hetra_transport){
       sizeof(hetra_transport), &all->ends[rank], rank,     all->size, start_send,
       start_receive,           progress,         close_end};
 }
 
-int wires_socket(const wires *all, int32_t rank, int32_t peer) {
-  return all->ends[rank].wires[peer * HETRA_TRANSPORT_TAGS].socket;
+int mock_network_socket(const mock_network *all, int32_t rank, int32_t peer) {
+  return all->ends[rank].connections[peer * HETRA_TRANSPORT_TAGS].socket;
 }
 
-int64_t wires_bytes_sent(const wires *all, int32_t rank) { return all->ends[rank].bytes_sent; }
+int64_t mock_network_bytes_sent(const mock_network *all, int32_t rank) {
+  return all->ends[rank].bytes_sent;
+}
 
-void wires_confine(wires *all, int32_t rank) {
+void mock_network_confine(mock_network *all, int32_t rank) {
   all->ends[rank].confined_to = pthread_self();
   all->ends[rank].is_confined = true;
 }

@@ -126,10 +126,10 @@ static void split_in_two(member *self) {
   assert_ok(hetra_group_create_subgroup(self->group, 2, halves[self->rank % 2], NULL, &half));
   assert_int_equal(halves[self->rank % 2][hetra_group_rank(half)], self->rank);
   assert_group_works(half);
-  meet(self);
+  plain_barrier(self);
   if (self->rank == 1) hetra_group_abort(half, NULL);
   assert_group_works(self->group);
-  meet(self);
+  plain_barrier(self);
   hetra_group_abort(self->group, NULL);
   if (self->rank % 2 == 0) assert_group_works(half);
   hetra_group_release(half);
@@ -165,7 +165,7 @@ static void order_differently(member *self) {
   assert_int_equal((*lists)[2][hetra_group_rank(group)], self->rank);
   assert_group_works(group);
   hetra_group_release(group);
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(members_that_list_a_subgroup_in_different_orders_are_told_and_can_try_again) {
@@ -190,7 +190,7 @@ static void list_different_members(member *self) {
     assert_fails(hetra_group_create_subgroup(self->group, own->size, own->members, NULL, &group),
                  HETRA_ERROR_MISMATCH, "ranks 0 and 1", "different members");
   }
-  meet(self);
+  plain_barrier(self);
   assert_ok(hetra_group_create_subgroup(self->group, 3, (int32_t[]){0, 1, 2}, NULL, &group));
   assert_group_works(group);
   hetra_group_release(group);
@@ -314,7 +314,7 @@ static void wait_for_a_fourth(member *self) {
                FORMATTED("rank %d died", shared->victim));
 }
 
-TEST(a_rank_that_dies_while_the_group_is_forming_is_named) {
+TEST(a_rank_that_dies_during_the_bootstrap_is_named) {
   for (int32_t victim = 0; victim < 2; victim++) {
     lobby *shared = shared_zeroed(sizeof *shared);
     shared->victim = victim;
@@ -331,7 +331,7 @@ typedef struct last_moment {
   atomic_int listening, stalled, attached, formed;
 } last_moment;
 
-// Rank 2 holds the meeting up until rank 1 waits for the go-ahead. Rank 1 then sleeps through both
+// Rank 2 holds the bootstrap up until rank 1 waits for GO. Rank 1 then sleeps through both
 // that and its timeout.
 static bool oversleep(void *context) {
   member *self = context;
@@ -358,7 +358,7 @@ static void form_at_the_last_moment(member *self) {
   self->job.options.interrupt_context = self;
   assert_ok(join_as(self, self->rank, self->size));
   stage->formed = 1;
-  meet(self);
+  plain_barrier(self);
 }
 
 TEST(a_rank_that_gives_up_just_as_the_group_forms_joins_it_after_all) {
