@@ -31,6 +31,10 @@ HETRA_CALL hetra_status hetra_team_stream(hetra_device device, int32_t index, in
 // end with the group. Involves no other rank, and may be done once.
 HETRA_CALL hetra_status hetra_group_start_team(hetra_group *group, int32_t size);
 
+// The largest team that leaves each thread of each rank a CPU, going by the ranks' affinity and
+// quota when the group formed. It is 1 if the group spans hosts, and 0 for NULL.
+HETRA_API int32_t hetra_group_cpus_per_rank(const hetra_group *group);
+
 HETRA_END_DECLARATIONS
 
 #endif

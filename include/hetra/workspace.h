@@ -45,6 +45,7 @@ typedef struct hetra_workspace_info {
   int64_t staging_bytes;   // shared memory that this rank contributes, to all of its group's calls
   int64_t buffer_bytes;    // the most that hetra_workspace_allocate can have out at once
   char fallback[256];      // why a faster back end is not in use; otherwise empty
+  int32_t cpus_per_rank;   // hetra_group_cpus_per_rank of its group
 } hetra_workspace_info;
 
 HETRA_CALL hetra_status hetra_workspace_get_info(const hetra_workspace *workspace,

@@ -7,12 +7,13 @@
 #include "comm/device/window.h"
 #include "comm/group/buffers.h"
 #include "comm/sync/health.h"
+#include "hetra/team.h"
 
 #define SHARED_MEMORY "shm"
 
 struct hetra_workspace {
   hetra_references references;
-  int32_t rank, size;
+  int32_t rank, size, cpus_per_rank;
   int64_t capacity;
   char backend[32];  // that was asked for, or empty
   hetra_device_comm_slot device_comm;
@@ -84,6 +85,7 @@ static hetra_status prepare(hetra_group *group, const hetra_workspace_options *o
   *created = (hetra_workspace){.references = 1,
                                .rank = group->channel.rank,
                                .size = group->channel.size,
+                               .cpus_per_rank = hetra_group_cpus_per_rank(group),
                                .capacity = capacity,
                                .group = hetra_group_retain(group),
                                .has_device = ours.device,
@@ -188,7 +190,8 @@ hetra_status hetra_workspace_get_info(const hetra_workspace *workspace,
                                .world_size = workspace->size,
                                .capacity_bytes = workspace->capacity,
                                .staging_bytes = sizeof(hetra_segment),
-                               .buffer_bytes = HETRA_SHARED_HEAP_BYTES};
+                               .buffer_bytes = HETRA_SHARED_HEAP_BYTES,
+                               .cpus_per_rank = workspace->cpus_per_rank};
   describe_device((hetra_workspace *)workspace, &ours);
   return HETRA_SIZED_WRITE(hetra_workspace_info, fallback, &ours, info);
 }

@@ -2,13 +2,17 @@
 
 import functools
 import itertools
+import os
+import sys
 import warnings
+from pathlib import Path
 
 import numpy
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from commands import run
 from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import init_device_mesh
 from torch_ranks import on_each_rank
@@ -456,9 +460,16 @@ def test_a_refused_call_names_its_fault_and_harms_nothing():
 
 def on_threads(rank):
     torch.set_num_threads(3 - rank)
+    before = len(os.listdir("/proc/self/task"))
+    dist.all_reduce(torch.from_numpy(numpy.ones(100_000)))
+    assert len(os.listdir("/proc/self/task")) >= before + 2 - rank  # it started the pool
     for call in REDUCING + MOVING:
         check(call, None, torch.float32, rows=30_000)
 
 
 def test_large_calls_are_right_on_teams_of_pytorchs_threads():
-    on_each_rank("aa", on_threads)
+    """Bound threads are used however few the CPUs are. OpenMP reads that as it is loaded."""
+    script = f"from {__name__} import *; on_each_rank('aa', on_threads)"
+    variables = {"OMP_PROC_BIND": "true", "OMP_WAIT_POLICY": "passive"}
+    path = f"{os.environ['PYTHONPATH']}:{Path(__file__).parent}"
+    run(sys.executable, "-c", script, cwd=Path.cwd(), PYTHONPATH=path, **variables)

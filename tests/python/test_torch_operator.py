@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch_ranks import on_each_rank
+from torch_ranks import on_each_rank, on_processes
 
 import hetra.torch
 from hetra import comm
@@ -178,13 +178,13 @@ def test_the_sharded_operator_compiles_in_place(tmp_path):
     on_each_rank("aa", sharded, str(tmp_path))
 
 
-def on_threads(rank):
+def threads_used(rank, threads):
     def nanoseconds_by_thread():
         tasks = Path("/proc/self/task").iterdir()
         return {task.name: int((task / "schedstat").read_text().split()[0]) for task in tasks}
 
     x, gamma = torch.randn(256, 4096), torch.rand(4096)
-    torch.set_num_threads(3)
+    torch.set_num_threads(threads)
     x.mul_(2)  # starts PyTorch's threads
     with new_workspace() as workspace:
         expected = comm.allreduce_fusion(x, workspace, 1, rms_gamma=gamma)
@@ -199,12 +199,16 @@ def on_threads(rank):
         time.sleep(0.05)
         after = nanoseconds_by_thread()
     assert after.keys() == before.keys()
-    assert sum(after[thread] > before[thread] for thread in after) == 3
     assert torch.equal(found, expected)
+    return sum(after[thread] > before[thread] for thread in after)
 
 
 def test_a_large_call_runs_on_pytorchs_threads_and_starts_no_others():
-    on_each_rank("a", on_threads)
+    assert on_processes("a", threads_used, 2) == [2]
+
+
+def test_threads_that_outnumber_the_cpus_are_left_alone():
+    assert on_processes("aa", threads_used, os.cpu_count()) == [1, 1]
 
 
 def odd_arguments(rank):

@@ -69,3 +69,10 @@ hetra_status hetra_group_start_team(hetra_group *group, int32_t size) {
   HETRA_TRY(check_team_size(size));
   return hetra_team_start(&group->teams, &group->channel, size);
 }
+
+int32_t hetra_group_cpus_per_rank(const hetra_group *group) {
+  if (!group) return 0;
+  const hetra_channel *channel = &group->channel;
+  bool is_local = channel->local_size == channel->size;
+  return is_local ? (int32_t)hetra_max(channel->peer_table.cpus / channel->size, 1) : 1;
+}

@@ -13,6 +13,10 @@ namespace hetra_torch::collectives {
 
 using c10d::ReduceOp;
 
+inline int threads_for(hetra_group *group, int64_t bytes) {
+  return team_size(bytes, hetra_group_cpus_per_rank(group));
+}
+
 // A coalesced call reads all of its inputs before it writes any output. This gives the inputs, with
 // a copy of each whose storage an earlier part of the call writes. Each has as many of the outputs.
 inline std::vector<at::Tensor> separate(std::vector<at::Tensor> inputs, at::TensorList outputs) {
@@ -83,18 +87,19 @@ inline Row terms_of(at::TensorList tensors, const ReduceOp &op) {
 
 // Runs `call(terms, total, stream)`, which leaves a reduction's result in `tensor` if `is_written`.
 template <class Call>
-void reduce_in_place(const at::Tensor &tensor, const ReduceOp &op, bool is_written, Call call) {
+void reduce_in_place(hetra_group *group, const at::Tensor &tensor, const ReduceOp &op,
+                     bool is_written, Call call) {
   // The total first, since asking to write a copy-on-write tensor moves it.
   Row total(tensor, is_written ? Row::kWrite : Row::kRead);
   Row terms = terms_of(tensor, op);
-  check(run_on_cpu(terms.bytes(),
+  check(run_on_cpu(threads_for(group, terms.bytes()),
                    [&](hetra_stream *stream) { return call(terms.view(), total.view(), stream); }));
   if (is_written) total.write_back();
 }
 
 inline void all_reduce(hetra_group *group, const at::Tensor &tensor, const ReduceOp &op) {
   hetra_operator combiner = reduction_of(op).combiner;
-  reduce_in_place(tensor, op, true, [&](auto *terms, auto *total, hetra_stream *stream) {
+  reduce_in_place(group, tensor, op, true, [&](auto *terms, auto *total, hetra_stream *stream) {
     return hetra_all_reduce(group, terms, total, combiner, stream);
   });
 }
@@ -111,7 +116,7 @@ inline void all_reduce_together(hetra_group *group, at::TensorList tensors, cons
 inline void reduce(hetra_group *group, const at::Tensor &tensor, const ReduceOp &op, int root) {
   hetra_operator combiner = reduction_of(op).combiner;
   bool is_root = root == hetra_group_rank(group);
-  reduce_in_place(tensor, op, is_root, [&](auto *terms, auto *total, hetra_stream *stream) {
+  reduce_in_place(group, tensor, op, is_root, [&](auto *terms, auto *total, hetra_stream *stream) {
     return hetra_reduce(group, terms, total, combiner, root, stream);
   });
 }
@@ -137,11 +142,13 @@ inline void reduce_scatter(hetra_group *group, const at::Tensor &output, at::Ten
   if (!is_own_part(group, part, whole)) whole.separate_from(part);
   std::vector<int64_t> counts = uneven_counts(whole);
   hetra_operator combiner = reduction_of(op).combiner;
-  check(run_on_cpu(counts.empty() ? whole.bytes() : 0, [&](hetra_stream *stream) {
-    return counts.empty() ? hetra_reduce_scatter(group, whole.view(), part.view(), combiner, stream)
-                          : hetra_reduce_scatter_uneven(group, whole.view(), counts.data(),
-                                                        part.view(), combiner, stream);
-  }));
+  check(
+      run_on_cpu(threads_for(group, counts.empty() ? whole.bytes() : 0), [&](hetra_stream *stream) {
+        return counts.empty()
+                   ? hetra_reduce_scatter(group, whole.view(), part.view(), combiner, stream)
+                   : hetra_reduce_scatter_uneven(group, whole.view(), counts.data(), part.view(),
+                                                 combiner, stream);
+      }));
   part.write_back();
 }
 
@@ -150,11 +157,12 @@ inline void all_gather(hetra_group *group, at::TensorList outputs, at::TensorLis
   Row whole(outputs, Row::kWrite), part(inputs, Row::kRead);
   if (!is_own_part(group, part, whole)) part.separate_from(whole);
   std::vector<int64_t> counts = uneven_counts(whole);
-  check(run_on_cpu(counts.empty() ? whole.bytes() : 0, [&](hetra_stream *stream) {
-    return counts.empty()
-               ? hetra_all_gather(group, part.view(), whole.view(), stream)
-               : hetra_all_gather_uneven(group, part.view(), whole.view(), counts.data(), stream);
-  }));
+  check(
+      run_on_cpu(threads_for(group, counts.empty() ? whole.bytes() : 0), [&](hetra_stream *stream) {
+        return counts.empty() ? hetra_all_gather(group, part.view(), whole.view(), stream)
+                              : hetra_all_gather_uneven(group, part.view(), whole.view(),
+                                                        counts.data(), stream);
+      }));
   whole.write_back();
 }
 
@@ -164,9 +172,10 @@ inline void gather(hetra_group *group, at::TensorList outputs, const at::Tensor 
   if (!outputs.empty()) whole.emplace(outputs, Row::kWrite);
   Row part(input, Row::kRead);
   if (whole && !is_own_part(group, part, *whole)) part.separate_from(*whole);
-  check(run_on_cpu(part.bytes() * hetra_group_size(group), [&](hetra_stream *stream) {
-    return hetra_gather(group, part.view(), whole ? whole->view() : nullptr, root, stream);
-  }));
+  check(run_on_cpu(
+      threads_for(group, part.bytes() * hetra_group_size(group)), [&](hetra_stream *stream) {
+        return hetra_gather(group, part.view(), whole ? whole->view() : nullptr, root, stream);
+      }));
   if (whole) whole->write_back();
 }
 
@@ -175,9 +184,10 @@ inline void scatter(hetra_group *group, const at::Tensor &output, at::TensorList
   Row part(output, Row::kWrite);
   std::optional<Row> whole;
   if (!inputs.empty()) whole.emplace(inputs, Row::kRead).separate_from(part);
-  check(run_on_cpu(part.bytes() * hetra_group_size(group), [&](hetra_stream *stream) {
-    return hetra_scatter(group, whole ? whole->view() : nullptr, part.view(), root, stream);
-  }));
+  check(run_on_cpu(
+      threads_for(group, part.bytes() * hetra_group_size(group)), [&](hetra_stream *stream) {
+        return hetra_scatter(group, whole ? whole->view() : nullptr, part.view(), root, stream);
+      }));
   part.write_back();
 }
 
@@ -199,7 +209,7 @@ inline void all_to_all(hetra_group *group, at::TensorList outputs, at::TensorLis
   target.view_as_bytes();
   std::vector<int64_t> sent = counts_of(source, input_sizes);
   std::vector<int64_t> received = counts_of(target, output_sizes);
-  check(run_on_cpu(0, [&](hetra_stream *stream) {
+  check(run_on_cpu(1, [&](hetra_stream *stream) {
     return hetra_all_to_all_uneven(group, source.view(), sent.data(), target.view(),
                                    received.data(), stream);
   }));
@@ -209,14 +219,14 @@ inline void all_to_all(hetra_group *group, at::TensorList outputs, at::TensorLis
 // ---- The rest
 
 inline void barrier(hetra_group *group) {
-  check(run_on_cpu(0, [&](hetra_stream *stream) { return hetra_barrier(group, stream); }));
+  check(run_on_cpu(1, [&](hetra_stream *stream) { return hetra_barrier(group, stream); }));
 }
 
 // Every rank's tensors get the root's `tensors[index]`.
 inline void broadcast(hetra_group *group, at::TensorList tensors, int root, size_t index) {
   bool is_root = root == hetra_group_rank(group);
   Row row(tensors[index], is_root ? Row::kRead : Row::kWrite);
-  check(run_on_cpu(row.bytes(), [&](hetra_stream *stream) {
+  check(run_on_cpu(threads_for(group, row.bytes()), [&](hetra_stream *stream) {
     return hetra_broadcast(group, row.view(), root, stream);
   }));
   if (!is_root) row.write_back();

@@ -71,7 +71,7 @@ class Message : public Work {
                              HETRA_NO_TIMEOUT,
                              self->is_send() ? nullptr : &self->receipt_};
     auto post = self->is_send() ? hetra_send_async : hetra_receive_async;
-    check(run_on_cpu(0, [&](hetra_stream *stream) {
+    check(run_on_cpu(1, [&](hetra_stream *stream) {
       return post(owner->group(), &message, stream, &self->transfer_);
     }));
     self->pending()++;

@@ -50,10 +50,19 @@ inline constexpr std::array<const char *, kFields> kFieldNames = {
 };
 // clang-format on
 
+struct Workspace {
+  std::shared_ptr<hetra_workspace> handle;
+  int32_t size, cpus_per_rank;
+
+  bool is_open() const {
+    return hetra_workspace_is_sufficient(handle.get(), size, 0, 0, HETRA_F32);
+  }
+};
+
 // A compiled graph can hold a workspace's name, and not the object. A name is never used again.
-inline std::shared_ptr<hetra_workspace> find_workspace(const std::string &name) {
+inline Workspace find_workspace(const std::string &name) {
   static std::mutex mutex;
-  static auto &known = *new std::unordered_map<std::string, std::shared_ptr<hetra_workspace>>;
+  static auto &known = *new std::unordered_map<std::string, Workspace>;
   if (std::lock_guard lock(mutex); true) {
     if (auto found = known.find(name); found != known.end()) return found->second;
   }
@@ -63,17 +72,15 @@ inline std::shared_ptr<hetra_workspace> find_workspace(const std::string &name) 
   if (object.is_none()) {
     throw Error(HETRA_ERROR_INVALID_STATE, "there is no '", name, "'; it may have been destroyed");
   }
-  std::shared_ptr<hetra_workspace> workspace(core->to_workspace(object.ptr()),
-                                             hetra_workspace_release);
-  if (!workspace) throw py::error_already_set();
+  std::shared_ptr<hetra_workspace> handle(core->to_workspace(object.ptr()),
+                                          hetra_workspace_release);
+  if (!handle) throw py::error_already_set();
+  hetra_workspace_info info = {};
+  info.struct_size = sizeof info;
+  check(hetra_workspace_get_info(handle.get(), &info));
   std::lock_guard lock(mutex);
-  std::erase_if(known, [](const auto &each) {
-    hetra_workspace_info info = {};
-    info.struct_size = sizeof info;
-    return hetra_workspace_get_info(each.second.get(), &info) != HETRA_OK ||
-           !hetra_workspace_is_sufficient(each.second.get(), info.world_size, 0, 0, HETRA_F32);
-  });
-  return known[name] = workspace;
+  std::erase_if(known, [](const auto &each) { return !each.second.is_open(); });
+  return known[name] = {handle, info.world_size, info.cpus_per_rank};
 }
 
 // PyTorch keeps to a few streams and never destroys them, so each is wrapped once.
@@ -106,10 +113,9 @@ class Step {
   }
 
   void run() {
-    std::shared_ptr<hetra_workspace> workspace =
-        find_workspace(arguments_[kWorkspace]->toStringRef());
+    Workspace workspace = find_workspace(arguments_[kWorkspace]->toStringRef());
     auto call = [&](hetra_stream *stream) {
-      return hetra_all_reduce_fused(workspace.get(), &fusion_, stream);
+      return hetra_all_reduce_fused(workspace.handle.get(), &fusion_, stream);
     };
     const at::Tensor &input = arguments_[kInput]->toTensor();
     hetra_stream *cuda_stream =
@@ -117,7 +123,10 @@ class Step {
     std::optional<py::gil_scoped_release> unlocked;
     if (PyGILState_Check()) unlocked.emplace();
     hetra_status status =
-        cuda_stream ? call(cuda_stream) : run_on_cpu(static_cast<int64_t>(input.nbytes()), call);
+        cuda_stream
+            ? call(cuda_stream)
+            : run_on_cpu(team_size(static_cast<int64_t>(input.nbytes()), workspace.cpus_per_rank),
+                         call);
     check_interrupt();
     check(status);
   }

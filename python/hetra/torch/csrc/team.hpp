@@ -11,6 +11,7 @@ extern "C" {
 void GOMP_parallel(void (*body)(void *), void *context, unsigned threads, unsigned flags);
 int omp_get_thread_num();
 int omp_get_num_threads();
+int omp_get_proc_bind();
 }
 
 namespace hetra_torch {
@@ -18,12 +19,20 @@ namespace hetra_torch {
 // A thread of Hetra's own clears this: a team there would be a second pool, fighting the first.
 inline thread_local bool may_lead_team = true;
 
-// Runs `call(stream)`, a collective on `bytes` of the CPU's memory, before it returns.
-template <class Call>
-hetra_status run_on_cpu(int64_t bytes, const Call &call) {
+// Threads that outnumber the CPUs, as they do when each rank keeps PyTorch's default of all cores,
+// spin in each other's way and take ten times as long as one. Bound threads have CPUs of their own,
+// which the group could not see from the caller's affinity.
+inline int team_size(int64_t bytes, int cpus_per_rank) {
   constexpr int64_t kMostUnsharedBytes = 128 * 1024;  // see hetra/team.h
-  bool is_shared = bytes > kMostUnsharedBytes && may_lead_team && !at::in_parallel_region();
-  int threads = is_shared ? std::min(at::get_num_threads(), HETRA_MAX_TEAM_SIZE) : 1;
+  if (bytes <= kMostUnsharedBytes || !may_lead_team || at::in_parallel_region()) return 1;
+  // All or none, since a smaller team makes libgomp end the rest of its pool.
+  int threads = std::min(at::get_num_threads(), HETRA_MAX_TEAM_SIZE);
+  return threads <= cpus_per_rank || omp_get_proc_bind() != 0 ? threads : 1;
+}
+
+// Runs `call(stream)` on so many threads, and has finished when it returns.
+template <class Call>
+hetra_status run_on_cpu(int threads, const Call &call) {
   if (threads == 1) {
     hetra_stream *stream = nullptr;
     HETRA_TRY(hetra_default_stream(hetra_cpu(0), &stream));
