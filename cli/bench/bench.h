@@ -11,7 +11,7 @@
 
 typedef enum collective { ALL_REDUCE, FUSED, BROADCAST, ALL_GATHER } collective;
 
-// The names on the command line, by collective and by hetra_algorithm. Both end with NULL.
+// The names on the command line, by collective and by hetra_algorithm. Each list ends with NULL.
 extern const char *const collective_names[];
 extern const char *const algorithm_names[];
 

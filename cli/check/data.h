@@ -72,7 +72,8 @@ char *download(const twin *both);
 
 // Every element of the two buffers has the same bits.
 void expect_same(const twin *both);
-// Or both are NaN, or they differ by at most `tolerance` * (1 + |the host's|).
+// Each pair of elements is NaN on both sides, or differs by at most `tolerance` * (1 + |the
+// host's|).
 void expect_close(const twin *both, double tolerance);
 // As a norm's outputs must be: within one unit of a 16-bit dtype, or 2e-6 relative in f32. The host
 // then takes the device's values, from which whatever follows must have been made.

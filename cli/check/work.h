@@ -31,7 +31,7 @@ void open_gate(gate *shut);
 // Reads false until the stream has got that far.
 const atomic_bool *queue_flag(hetra_stream *stream);
 
-// Work that fails so. Queue it behind a gate, or later submissions may be refused.
+// Work that fails with FAILURE. Queue it behind a gate, or later submissions may be refused.
 #define FAILURE HETRA_ERROR_ABORTED
 #define FAILURE_WORDS "a failure made on purpose"
 hetra_status fail_on_purpose(void *unused);

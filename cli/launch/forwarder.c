@@ -101,7 +101,8 @@ static void read_source(forwarder *self, forwarder_source *source) {
   if (rest && !hold(source, at, rest)) put_line(self, source, at, rest);
 }
 
-// Finishing does not wait for the pipes to close: a rank may have passed one to a stranger.
+// Finishing does not wait for the pipes to close: a rank may have passed one to an unrelated
+// process.
 static void *forwarder_main(void *argument) {
   forwarder *self = argument;
   int count = self->source_count;

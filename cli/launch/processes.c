@@ -9,7 +9,7 @@
 
 enum { KERNEL_EXITING_FLAG = 0x4 };  // PF_EXITING
 
-// One mounted for another pid namespace has numbers that mean other processes to kill().
+// A /proc mounted for another pid namespace has numbers that mean other processes to kill().
 static bool proc_is_ours(void) {
   char self[16] = "";
   return readlink("/proc/self", self, sizeof self - 1) > 0 && strtol(self, NULL, 10) == getpid();

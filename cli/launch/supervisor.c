@@ -21,7 +21,8 @@
 
 enum { CANNOT_EXECUTE_STATUS = 126, NOT_FOUND_STATUS = 127 };
 
-// What finished ranks leave behind, such as a `tee`, is waited for this long before that is said.
+// How long to wait for processes that finished ranks leave behind, such as a `tee`, before saying
+// so.
 #define LINGER_SECONDS 0.5
 
 typedef struct supervisor {
@@ -279,7 +280,7 @@ int supervisor_main(const launch_options *options, const supervisor_channels *ch
   }
   if (start_ranks(&self)) supervise(&self, children);
 
-  // Each death hands us the next generation.
+  // Each killed process's children are reparented to us, so repeat until none is left.
   while (reap_finished(&self) && signal_job(&self, SIGKILL)) reap(&self, -1, 0);
   return self.status;
 }

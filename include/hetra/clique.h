@@ -9,8 +9,9 @@ HETRA_BEGIN_DECLARATIONS
 
 typedef struct hetra_clique hetra_clique;
 
-// Forms a group with rank i on `devices[i]`, which need not differ, and a workspace for each rank.
-// The workspace's `device` is ignored, and either options may be NULL. Blocks until that is done.
+// Creates a group with rank i on `devices[i]`, which need not differ, and a workspace for each
+// rank. The workspace's `device` is ignored, and either options may be NULL. Blocks until that is
+// done.
 HETRA_CALL hetra_status hetra_clique_create(int32_t size, const hetra_device *devices,
                                             const hetra_group_options *group_options,
                                             const hetra_workspace_options *workspace_options,

@@ -109,7 +109,7 @@ HETRA_CALL hetra_status hetra_graph_compile(const hetra_graph_builder *builder,
                                             const hetra_graph_options *options,
                                             hetra_graph **graph);
 
-// Neither waits, and runs in flight still finish. Both accept NULL.
+// Retain and release accept NULL and do not wait. Runs in flight still finish.
 HETRA_API hetra_graph *hetra_graph_retain(hetra_graph *graph);
 HETRA_API void hetra_graph_release(hetra_graph *graph);
 

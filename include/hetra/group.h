@@ -26,7 +26,7 @@ typedef struct hetra_group hetra_group;
 // its parent's values, but for `name`; so an `interrupt_context` must last as long as those do.
 typedef struct hetra_group_options {
   size_t struct_size;
-  // Tells apart groups that the same ranks form at the same time.
+  // Tells apart groups that the same ranks create at the same time.
   const char *name;
   // How long a wait for a peer may last. The default is HETRA_TIMEOUT, or 600.
   double timeout_seconds;
@@ -66,7 +66,7 @@ HETRA_CALL hetra_status hetra_group_id_create(hetra_group_id *id);
 // The id that every process of this user on this host gets for `name`.
 HETRA_CALL hetra_status hetra_group_id_from_name(const char *name, hetra_group_id *id);
 
-// An id can be used again once the group has formed or failed to.
+// An id can be used again once the group has been created, or that has failed.
 HETRA_CALL hetra_status hetra_group_create_with_id(const hetra_group_id *id, int32_t rank,
                                                    int32_t size, const hetra_group_options *options,
                                                    hetra_group **group);
@@ -83,15 +83,15 @@ HETRA_CALL hetra_status hetra_group_create_with_all_gather(hetra_all_gather_func
                                                            hetra_group **group);
 
 // An independent group in which rank `members[i]` of `parent` has rank i. Only the members call.
-// Two ranks form the subgroups that they share in the same order, or else give them different
+// Two ranks create the subgroups that they share in the same order, or else give them different
 // names.
 HETRA_CALL hetra_status hetra_group_create_subgroup(hetra_group *parent, int32_t size,
                                                     const int32_t *members,
                                                     const hetra_group_options *options,
                                                     hetra_group **group);
 
-// The rank leaves when the last reference goes; workspaces and queued calls hold one each. Both
-// accept NULL.
+// The rank leaves when the last reference goes; workspaces and queued calls hold one each. Retain
+// and release accept NULL.
 HETRA_API hetra_group *hetra_group_retain(hetra_group *group);
 HETRA_API void hetra_group_release(hetra_group *group);
 
@@ -103,7 +103,7 @@ HETRA_API int32_t hetra_group_size(const hetra_group *group);
 // stream. It fails if one of them does meanwhile, or if none advances for the group's timeout.
 HETRA_CALL hetra_status hetra_group_synchronize(hetra_group *group);
 
-// Any thread may call the rest at any time. They do not block, but for a moment in which the news
+// Any thread may call the rest at any time. They do not block, but for a moment in which the notice
 // of a failure or a departure is sent to other hosts.
 
 // HETRA_OK, or why no further collective can succeed.

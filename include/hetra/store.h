@@ -27,8 +27,8 @@ typedef struct hetra_store {
 } hetra_store;
 
 // All ranks call it. Nothing that earlier attempts left in the store matters, whatever their size
-// and however they ended. Groups that form in one store at the same time need different names. The
-// store may go when rank 0's call returns.
+// and however they ended. Groups that are created through one store at the same time need different
+// names. The store may go when rank 0's call returns.
 HETRA_CALL hetra_status hetra_group_create_with_store(const hetra_store *store, int32_t rank,
                                                       int32_t size,
                                                       const hetra_group_options *options,

@@ -43,7 +43,7 @@ HETRA_CALL hetra_status hetra_stream_wrap(hetra_device device, void *native, het
 // The driver's own handle, valid while the stream is.
 HETRA_CALL hetra_status hetra_stream_native(hetra_stream *stream, void **native);
 
-// Releasing the last reference does not wait, and queued work still runs. Both accept NULL.
+// Releasing the last reference does not wait, and queued work still runs. NULL is accepted.
 HETRA_API hetra_stream *hetra_stream_retain(hetra_stream *stream);
 HETRA_API void hetra_stream_release(hetra_stream *stream);
 

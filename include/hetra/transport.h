@@ -39,8 +39,8 @@ typedef struct hetra_transport {
   // transfers move by themselves.
   hetra_status (*progress)(void *context);
 
-  // The last call, made once the group and all that were made from it are released, or have failed
-  // to form. Sends in progress should still be delivered if that needs no waiting. Every transfer
+  // The last call, made once the group and all that were made from it are released, or could not be
+  // created. Sends in progress should still be delivered if that needs no waiting. Every transfer
   // should be finished, now or later: Hetra keeps its buffers until the last is, so one that never
   // is costs only that memory. May be NULL.
   void (*close)(void *context);
@@ -75,7 +75,7 @@ HETRA_CALL hetra_status hetra_group_create_with_mpi_handle(int32_t communicator,
 // ---- Transports in modules
 //
 // They are the files transport-NAME.so among the modules, and are loaded only when a group needs
-// one or this asks. Loading one does not start its MPI.
+// one or hetra_transport_get_info asks. Loading one does not start its MPI.
 
 typedef struct hetra_transport_info {
   size_t struct_size;

@@ -16,13 +16,13 @@ static void release_tensor(void *tensor) { hetra_tensor_release(tensor); }
 // The tensor keeps the memory, for a function that holds on to it. It has a storage of its own, so
 // that exporting it does not wait for the other nodes that use the graph's.
 static PyObject *wrap_view(const hetra_view *view, uint32_t flags) {
-  hetra_tensor *owner = NULL, *lent;
+  hetra_tensor *owner = NULL, *wrapped;
   hetra_view plain = *view;
   plain.storage = NULL;
   if (view->storage && !py_check(hetra_tensor_from_view(view, &owner))) return NULL;
-  if (py_check(
-          hetra_tensor_wrap(&plain, flags | HETRA_TENSOR_SHARED, release_tensor, owner, &lent))) {
-    return py_from_tensor(lent);
+  if (py_check(hetra_tensor_wrap(&plain, flags | HETRA_TENSOR_SHARED, release_tensor, owner,
+                                 &wrapped))) {
+    return py_from_tensor(wrapped);
   }
   hetra_tensor_release(owner);
   return NULL;

@@ -22,7 +22,7 @@
 #endif
 #define HETRA_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
-// One instruction to reach, but a library loaded with dlopen has little of it: keep these small.
+// Initial-exec TLS takes one instruction to reach, but is scarce under dlopen: keep these small.
 #define HETRA_THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
 
 // Two 64-byte lines, since x86 fetches them in pairs and some Arm cores have lines this long.
@@ -48,16 +48,17 @@ static inline void hetra_prefetch_to_write(uintptr_t address) {
 #endif
 }
 
-// Into the second-level cache. The address is a number since it may be past the end of anything.
+// Prefetches into the second-level cache. The address is a number since it may be past the end of
+// anything.
 static inline void hetra_prefetch(uintptr_t address) {
   __builtin_prefetch((const void *)address, 0, 2);  // NOLINT(performance-no-int-to-ptr)
 }
 
 // An output this large, with the operands that come with it, has outgrown a core's share of any
-// cache. Written around the caches, it is not first read from memory.
+// cache. Written with non-temporal stores, it is not first read from memory.
 #define HETRA_NON_TEMPORAL_BYTES (INT64_C(8) << 20)
 
-// Puts non-temporal stores before all later ones, as ordinary stores are.
+// Orders non-temporal stores before all later stores.
 static inline void hetra_fence_non_temporal(void) {
 #if defined(__x86_64__)
   __asm__ volatile("sfence" : : : "memory");
@@ -73,7 +74,7 @@ static inline int64_t hetra_magnitude(int64_t a) { return a < 0 ? -a : a; }
 static inline int64_t hetra_divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }
 static inline int64_t hetra_round_up(int64_t a, int64_t b) { return hetra_divide_up(a, b) * b; }
 
-// Both return false on overflow.
+// Checked arithmetic: false on overflow.
 static inline bool hetra_multiply(int64_t a, int64_t b, int64_t *product) {
   return !__builtin_mul_overflow(a, b, product);
 }

@@ -55,18 +55,12 @@ hetra_status hetra_check_norm_of(const hetra_norm_rules *rules, const hetra_norm
                                  rules->input);
 }
 
-hetra_status hetra_check_norm(const hetra_norm *options, hetra_operands *operands,
-                              hetra_norm *norm) {
-  const hetra_view *input = operands->list[0].view;
-  return hetra_check_norm_of(&(hetra_norm_rules){input, input}, options, operands, norm);
-}
-
 hetra_status hetra_add_rms_norm(const hetra_view *input, const hetra_norm *norm,
                                 hetra_stream *stream) {
   hetra_operands operands;
   hetra_norm ours;
   HETRA_TRY(hetra_check_input(input, &operands));
-  HETRA_TRY(hetra_check_norm(norm, &operands, &ours));
+  HETRA_TRY(hetra_check_norm_of(&(hetra_norm_rules){input, input}, norm, &operands, &ours));
   hetra_kernel kernel = {.kind = HETRA_KERNEL_ADD_RMS_NORM,
                          .norm = {.input = input,
                                   .residual_in = ours.residual_in,

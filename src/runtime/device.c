@@ -7,8 +7,7 @@ hetra_status hetra_device_get_properties(hetra_device device, hetra_device_prope
   hetra_device_properties ours = {.struct_size = sizeof ours};
   HETRA_TRY(hetra_driver_of(device)->table.device_properties(device.index, &ours));
   ours.name[sizeof ours.name - 1] = '\0';
-  return hetra_sized_write("hetra_device_properties", &ours, sizeof ours,
-                           HETRA_SIZE_THROUGH(hetra_device_properties, core_count), properties);
+  return HETRA_SIZED_WRITE(hetra_device_properties, is_gpu, &ours, properties);
 }
 
 hetra_status hetra_device_utilization(hetra_device device, int32_t *percent) {

@@ -1,4 +1,4 @@
-// The CPU's asynchronous streams and its events, lent to back ends that have none of their own.
+// The CPU's asynchronous streams and its events, for back ends that have none of their own.
 #ifndef HETRA_RUNTIME_HOST_STREAMS_H
 #define HETRA_RUNTIME_HOST_STREAMS_H
 

@@ -130,8 +130,7 @@ hetra_status hetra_backend_get_info(hetra_device_type type, hetra_backend_info *
                              .synchronous = table->flags & HETRA_BACKEND_SYNCHRONOUS,
                              .supports_set_device = table->flags & HETRA_BACKEND_SET_DEVICE,
                              .host_accessible = table->flags & HETRA_BACKEND_HOST_ACCESSIBLE};
-  return hetra_sized_write("hetra_backend_info", &ours, sizeof ours,
-                           HETRA_SIZE_THROUGH(hetra_backend_info, host_accessible), info);
+  return HETRA_SIZED_WRITE(hetra_backend_info, host_accessible, &ours, info);
 }
 
 bool hetra_backend_has_kernel(hetra_device_type type, hetra_kernel_kind kind) {

@@ -53,7 +53,6 @@ static const char *missing_slot(const hetra_backend *table) {
   return NULL;
 }
 
-// A later header's slots are optional, so unlike a caller's settings they may be dropped.
 static hetra_status copy_known_slots(const hetra_backend *backend, hetra_backend *table) {
   if (backend->abi != HETRA_BACKEND_ABI) {
     return HETRA_FAIL(HETRA_ERROR_INCOMPATIBLE,
@@ -61,9 +60,7 @@ static hetra_status copy_known_slots(const hetra_backend *backend, hetra_backend
                       backend->abi < HETRA_BACKEND_ABI ? "old" : "new", backend->abi,
                       HETRA_BACKEND_ABI);
   }
-  return hetra_sized_read_known("hetra_backend", backend,
-                                HETRA_SIZE_THROUGH(hetra_backend, row_kernel), table,
-                                sizeof *table);
+  return HETRA_SIZED_READ_KNOWN(hetra_backend, capture_is_alive, backend, table);
 }
 
 hetra_status hetra_table_read(const hetra_backend *backend, hetra_backend *table,

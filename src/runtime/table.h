@@ -4,7 +4,7 @@
 
 #include "hetra/backend.h"
 
-// Checks a table from any version of the headers, and copies it into one of ours.
+// Checks a table from any release of the headers, and copies it into one of ours.
 HETRA_MUST_CHECK hetra_status hetra_table_read(const hetra_backend *backend, hetra_backend *table,
                                                bool *has_host_streams);
 

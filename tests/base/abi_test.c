@@ -36,6 +36,14 @@ TEST(a_newer_programs_extra_outputs_are_zeroed) {
   assert_int_equal(info.added, 0);
 }
 
+TEST(a_table_shorter_than_the_first_releases_is_refused) {
+  hetra_backend table = mock_table("short");
+  table.struct_size = offsetof(hetra_backend, capture_is_alive);
+  assert_invalid(hetra_backend_register(&table, NULL), "hetra_backend.struct_size");
+  table.struct_size += sizeof table.capture_is_alive;
+  assert_ok(hetra_backend_register(&table, NULL));
+}
+
 TEST(a_forgotten_or_wild_struct_size_is_refused_by_name) {
   const size_t sizes[] = {0, sizeof(size_t), SIZE_MAX};
   FOR_EACH (size, sizes) {

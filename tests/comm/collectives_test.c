@@ -6,16 +6,16 @@
 #include "support/trial.h"
 
 static void run_trial(const member *self, trial t) {
-  exhibit operands = exhibit_create(self, t);
+  trial_operands operands = trial_create(self, t);
   gate closed = 0;
   if (t.stream) block_until_open(t.stream, &closed);
   set_hostile_float_mode(t.hostile);
-  assert_ok(exhibit_call(&operands));
+  assert_ok(trial_call(&operands));
   assert_int_equal(float_mode_is_hostile(), t.hostile);
   set_hostile_float_mode(false);
   open_gate(&closed);
   if (t.stream) assert_ok(hetra_stream_synchronize(t.stream));
-  exhibit_finish(&operands);
+  trial_finish(&operands);
 }
 
 static void on_every_size(void (*body)(member *self)) {
@@ -113,11 +113,11 @@ TEST(a_queued_call_keeps_its_own_counts_however_many_ranks_there_are) {
 
 static void count_allocations(member *self) {
   for (trial t = {.dtype = HETRA_I64, .count = 20000}; t.call < COLLECTIVE_COUNT; t.call++) {
-    exhibit operands = exhibit_create(self, t);
+    trial_operands operands = trial_create(self, t);
     int64_t before = allocation_count();
-    assert_ok(exhibit_call(&operands));
+    assert_ok(trial_call(&operands));
     assert_int_equal(allocation_count(), before);
-    exhibit_finish(&operands);
+    trial_finish(&operands);
   }
   plain_barrier(
       self);  // a wait that sees a peer leave makes a message, and a thread's first allocates

@@ -7,7 +7,8 @@
 
 #define MOST_PASSED_DESCRIPTORS 253  // that Linux lets a message carry
 
-// Each gives -1 if the address has no listener, is taken or has no caller.
+// Connect, listen and accept give -1 if there is no listener, the address is taken, or none is
+// pending.
 int mock_connect(hetra_socket_name name);
 int mock_listen(hetra_socket_name name);
 int mock_accept(int listener);

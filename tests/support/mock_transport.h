@@ -11,7 +11,8 @@ typedef enum delivery {
   PROMPT,
   // Transfers move in fits and starts, in any order, and a buffer is rubbish until it is finished.
   ERRATIC,
-  // As well, a send ends only once its receive has, and nobody is told that a peer has closed.
+  // Like ERRATIC, and a send ends only once its receive has, and nobody is told that a peer has
+  // closed.
   STUBBORN,
   // Nothing moves before the second call of `progress` after its start, so a rank that starts a
   // send and goes away has sent nothing.

@@ -73,7 +73,7 @@ problem *problem_create(recipe from, int32_t rank, int32_t size);
 // Checks the pattern's outputs, and that nothing else has changed. Then frees the problem.
 void problem_finish(problem *self, hetra_pattern pattern);
 
-// The same for any set of outputs.
+// Like problem_finish, for any set of outputs.
 enum { WROTE_OUTPUT = 1, WROTE_RESIDUAL = 2, WROTE_NORM = 4, WROTE_QUANT = 8 };
 void problem_finish_with(problem *self, int wrote);
 

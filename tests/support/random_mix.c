@@ -65,11 +65,11 @@ static void prepare_message(random_mix *self, piece *next) {
   static const member partners[] = {{0, 2}, {1, 2}}, alone = {0, 1};
   const member *owner = self->owner;
   bool has_partner = (owner->rank ^ 1) < owner->size;
-  next->exhibit = exhibit_create(has_partner ? &partners[owner->rank % 2] : &alone,
-                                 draw_trial(self, BROADCAST));
+  next->operands =
+      trial_create(has_partner ? &partners[owner->rank % 2] : &alone, draw_trial(self, BROADCAST));
 }
 
-static hetra_status pass_message(const random_mix *self, exhibit *message) {
+static hetra_status pass_message(const random_mix *self, trial_operands *message) {
   if (message->owner->size == 1) return HETRA_OK;
   int32_t partner = self->owner->rank ^ 1, tag = message->trial.number;
   return tag % 2 == message->owner->rank
@@ -90,8 +90,8 @@ void random_mix_prepare(random_mix *self) {
     if (next->kind == FUSED) prepare_fused(self, next);
     if (next->kind == MESSAGE) prepare_message(self, next);
     if (next->kind != COLLECTIVE) continue;
-    next->exhibit = exhibit_create(self->owner, draw_trial(self, (collective)lot));
-    next->exhibit.trial.stream = self->stream;
+    next->operands = trial_create(self->owner, draw_trial(self, (collective)lot));
+    next->operands.trial.stream = self->stream;
   }
 }
 
@@ -100,9 +100,9 @@ static hetra_status play(const random_mix *self, piece *next) {
     case FUSED:
       return hetra_all_reduce_pattern(self->owner->workspace, next->pattern, &next->problem->fusion,
                                       self->stream);
-    case COLLECTIVE: return exhibit_call(&next->exhibit);
+    case COLLECTIVE: return trial_call(&next->operands);
     case BARRIER: return hetra_barrier(self->owner->group, self->stream);
-    default: return pass_message(self, &next->exhibit);
+    default: return pass_message(self, &next->operands);
   }
 }
 
@@ -133,7 +133,7 @@ static void name_call(const random_mix *self, const piece *made) {
         made->pattern, hetra_dtype_name(from->dtype), from->tokens, from->hidden, from->algorithm,
         from->sharded ? ", sharded" : "", from->zero_copy ? ", zero-copy" : "");
   } else if (made->kind == COLLECTIVE) {
-    const trial *t = &made->exhibit.trial;
+    const trial *t = &made->operands.trial;
     what = format_into(text, sizeof text, "collective %d of %s[%" PRId64 "], operator %d", t->call,
                        hetra_dtype_name(t->dtype), t->count, t->combiner);
   }
@@ -149,7 +149,7 @@ void random_mix_check(random_mix *self) {
     if (made->kind == FUSED) {
       succeeded ? problem_finish(made->problem, made->pattern) : problem_destroy(made->problem);
     } else if (made->kind != BARRIER) {
-      succeeded ? exhibit_finish(&made->exhibit) : exhibit_destroy(&made->exhibit);
+      succeeded ? trial_finish(&made->operands) : trial_destroy(&made->operands);
     }
     self->collectives += succeeded && made->kind != MESSAGE;
   }

@@ -11,7 +11,7 @@ typedef struct piece {
   enum { FUSED, COLLECTIVE, BARRIER, MESSAGE } kind;
   hetra_pattern pattern;
   problem *problem;
-  exhibit exhibit;  // of a message too
+  trial_operands operands;  // of a message too
 } piece;
 
 typedef struct random_mix {

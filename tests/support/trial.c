@@ -46,7 +46,7 @@ static buffer part_of(buffer whole, int64_t first, int64_t count) {
   return whole;
 }
 
-hetra_status exhibit_call(const exhibit *self) {
+hetra_status trial_call(const trial_operands *self) {
   const trial *t = &self->trial;
   const member *owner = self->owner;
   const hetra_view *in = &self->input.view, *out = &self->output.view;
@@ -97,7 +97,7 @@ static void check_output(const member *self, const trial *t, const buffer *outpu
   }
 }
 
-exhibit exhibit_create(const member *owner, trial t) {
+trial_operands trial_create(const member *owner, trial t) {
   trying("collective %d, operator %d, %s, count %" PRId64 ", trial %d%s, on rank %d of %d", t.call,
          t.combiner, hetra_dtype_name(t.dtype), t.count, t.number, t.in_place ? " in place" : "",
          owner->rank, owner->size);
@@ -118,14 +118,14 @@ exhibit exhibit_create(const member *owner, trial t) {
     memcpy(buffer_element(&input, i), &(uint64_t){contribution(t.dtype, rank, t.salt + i)},
            (size_t)input.element_size);
   }
-  return (exhibit){t, owner, {made[0], made[1]}, input, output};
+  return (trial_operands){t, owner, {made[0], made[1]}, input, output};
 }
 
-void exhibit_destroy(exhibit *self) {
+void trial_destroy(trial_operands *self) {
   FOR_EACH (each, self->made) buffer_destroy(each);
 }
 
-void exhibit_finish(exhibit *self) {
+void trial_finish(trial_operands *self) {
   const trial *t = &self->trial;
   check_output(self->owner, t, &self->output);
   int64_t inputs = t->in_place ? 0 : self->input.view.shape[0] * self->input.view.shape[1];
@@ -134,5 +134,5 @@ void exhibit_finish(exhibit *self) {
         buffer_bits(&self->input, i) == contribution(t->dtype, self->owner->rank, t->salt + i),
         "element %" PRId64 " of the input has changed", i);
   }
-  exhibit_destroy(self);
+  trial_destroy(self);
 }

@@ -33,22 +33,22 @@ typedef struct trial {
   int64_t salt;  // picks the data
 } trial;
 
-typedef struct exhibit {
+typedef struct trial_operands {
   trial trial;
   const member *owner;
   buffer made[2], input, output;  // in place, the last two lie in one of `made`
-} exhibit;
+} trial_operands;
 
 // Also names the case in the message of any assertion that then fails.
-exhibit exhibit_create(const member *owner, trial t);
+trial_operands trial_create(const member *owner, trial t);
 
-hetra_status exhibit_call(const exhibit *self);
+hetra_status trial_call(const trial_operands *self);
 
 // Checks the output, and that nothing else has changed. Then frees the operands.
-void exhibit_finish(exhibit *self);
+void trial_finish(trial_operands *self);
 
 // Checks only that nothing outside the operands has been written.
-void exhibit_destroy(exhibit *self);
+void trial_destroy(trial_operands *self);
 
 // A matrix of `count` elements with the trial's dtype, in a layout that `turn` helps to pick.
 buffer trial_buffer(const trial *t, int64_t count, bool is_whole, int32_t turn);

@@ -12,7 +12,7 @@ from hetra.comm import _torch
 
 
 class GroupOptions(TypedDict, total=False):
-    """The keywords of every way to form a group. None is each one's default."""
+    """The keywords of every way to create a group. None is each one's default."""
 
     name: str | None
     timeout: float | None
@@ -123,4 +123,4 @@ class Group(_core.Group):
         return f"<hetra.comm.Group: rank {self.rank} of {self.size}{state}>"
 
     def __reduce__(self) -> str:
-        raise TypeError("a group cannot be copied or pickled; pass a GroupId and form one")
+        raise TypeError("a group cannot be copied or pickled; pass a GroupId and create one")

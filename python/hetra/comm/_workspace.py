@@ -163,7 +163,7 @@ def read_backend(backend: str) -> str | None:
     return backend if backend in _BACKENDS else None
 
 
-def _form_group(group: Any, comm_backend: Communicator | None) -> Group:
+def _create_group(group: Any, comm_backend: Communicator | None) -> Group:
     if group is not None:
         return Group.from_torch(group)
     if isinstance(comm_backend, TorchDistBackend):
@@ -194,7 +194,7 @@ def create_allreduce_fusion_workspace(
     they are given. The sizes are what is expected: a larger call works too. With no `device`, the
     workspace takes that of its first call.
     """
-    ranks = group if isinstance(group, Group) else _form_group(group, comm_backend)
+    ranks = group if isinstance(group, Group) else _create_group(group, comm_backend)
     try:
         for name, given, found in (
             ("world_size", world_size, ranks.size),

@@ -14,7 +14,7 @@ R = TypeVar("R")
 def _replayable(fn: Callable[..., R], positional: int, keywords: list[str]) -> Callable[..., R]:
     """Takes a call's arguments flat. Each call after the first is in the state of the first."""
     kept: list[Checkpoint] = []
-    # PyTorch gives the arguments anew for a recomputation, and may keep them elsewhere until.
+    # PyTorch gives the arguments anew for a recomputation, and may offload them meanwhile.
     pending: list[tuple[Any, ...]] = []
 
     def call(values: tuple[Any, ...]) -> R:

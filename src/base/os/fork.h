@@ -14,7 +14,6 @@ static inline uint32_t hetra_fork_generation(void) { return hetra_forks; }
 // Within a layer it takes the most recently registered first.
 typedef enum hetra_fork_layer {
   HETRA_FORK_OPS,
-  HETRA_FORK_TENSOR,
   HETRA_FORK_MEMORY,
   HETRA_FORK_RUNTIME,
   HETRA_FORK_BACKEND,

@@ -16,7 +16,8 @@ static inline bool hetra_is_on_device(const hetra_operands *operands) {
 
 HETRA_MUST_CHECK hetra_status hetra_check_device_ranks(const hetra_group *group);
 
-// Any of hetra/collectives.h, by the group's own fabric. The stream is as the caller gave it.
+// Any of hetra/collectives.h, on the group's own device communicator. The stream is as the caller
+// gave it.
 HETRA_MUST_CHECK hetra_status hetra_device_collective(hetra_group *group,
                                                       const hetra_routing *routing,
                                                       const hetra_operands *operands,

@@ -195,9 +195,9 @@ bool hetra_device_comm_has_choice(hetra_device device) {
   return table->peer_memory || table->device_transport;
 }
 
-hetra_status hetra_device_comm_open(hetra_group *group, hetra_device device,
-                                    const hetra_device_comm_options *options,
-                                    hetra_device_comm **comm) {
+// Collective, and blocks, unless there is no choice or staging is asked for: `comm` is then NULL.
+static hetra_status open_comm(hetra_group *group, hetra_device device,
+                              const hetra_device_comm_options *options, hetra_device_comm **comm) {
   *comm = NULL;
   if (options->name ? is_named(options->name, HETRA_STAGED)
                     : !hetra_device_comm_has_choice(device)) {
@@ -267,7 +267,7 @@ static hetra_status fill(hetra_device_comm_slot *slot, hetra_group *group, hetra
   }
   slot->opening = true;
   hetra_object_lock_release(&slot->lock);
-  hetra_status status = hetra_device_comm_open(group, device, options, comm);
+  hetra_status status = open_comm(group, device, options, comm);
   hetra_object_lock_acquire(&slot->lock);
   slot->opening = false;
   slot->opened = status == HETRA_OK && !slot->vacated;

@@ -33,17 +33,12 @@ typedef struct hetra_device_comm_options {
 // Whether the back end has any method but staging.
 bool hetra_device_comm_has_choice(hetra_device device);
 
-// Collective, and blocks, unless there is no choice or staging is asked for: the communicator is
-// then NULL.
-HETRA_MUST_CHECK hetra_status hetra_device_comm_open(hetra_group *group, hetra_device device,
-                                                     const hetra_device_comm_options *options,
-                                                     hetra_device_comm **comm);
-
 // Retain and release accept NULL, and do not block.
 hetra_device_comm *hetra_device_comm_retain(hetra_device_comm *comm);
 void hetra_device_comm_release(hetra_device_comm *comm);
 
-// Gives a reference to the communicator in `slot`, which the first call opens.
+// Gives a reference to the communicator in `slot`, which the first call opens, collectively. It is
+// NULL if the back end has no method but staging, or staging is asked for.
 HETRA_MUST_CHECK hetra_status hetra_device_comm_acquire(hetra_device_comm_slot *slot,
                                                         hetra_group *group, hetra_device device,
                                                         const hetra_device_comm_options *options,
