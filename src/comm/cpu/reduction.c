@@ -4,8 +4,8 @@
 #include "comm/sync/health.h"
 #include "runtime/device.h"
 
-// A loan can take another step, and below this size staging is faster.
-#define SMALLEST_LOAN (INT64_C(64) * 1024)
+// A zero-copy input can cost another step, and below this size copying it is faster.
+#define SMALLEST_ZERO_COPY (INT64_C(64) * 1024)
 
 // Between two ranks a second step costs less than sending a longer row's residual.
 #define LARGEST_SWAPPED_RESIDUAL 3072
@@ -22,7 +22,7 @@ hetra_description hetra_reduction_with_checksum(const hetra_reduction *job) {
   return hetra_description_with(&job->call.description, &parameters);
 }
 
-static hetra_status run(hetra_channel *channel, const hetra_call *call) {
+static hetra_status reduce(hetra_channel *channel, const hetra_call *call) {
   const hetra_reduction *job = (const hetra_reduction *)call;
   // Every lane reads the whole map before its first step, so none writes if an index is bad.
   hetra_status status = job->mixes ? hetra_moe_rows_check(&job->moe) : HETRA_OK;
@@ -36,7 +36,8 @@ static hetra_status run(hetra_channel *channel, const hetra_call *call) {
     with_checksum = hetra_reduction_with_checksum(job);
     hetra_channel_begin(channel, call->sequence, &with_checksum);
   }
-  HETRA_TRY(owners_finish ? hetra_reduce_sharded(channel, job) : hetra_reduce_whole(channel, job));
+  HETRA_TRY(owners_finish ? hetra_reduce_sharded(channel, job)
+                          : hetra_reduce_replicated(channel, job));
   if (job->quant.options.format && channel->lane == 0) hetra_quant_rows_pad(&job->quant);
   return HETRA_OK;
 }
@@ -63,19 +64,21 @@ static bool overwrites(const hetra_operands *operands, const void *input) {
   return false;
 }
 
-static int64_t loan_of(const hetra_reduction *job, const hetra_operands *operands, int64_t bytes) {
+static int64_t zero_copy_offset_of(const hetra_reduction *job, const hetra_operands *operands,
+                                   int64_t bytes) {
   hetra_group *group = job->call.group;
-  if (bytes < SMALLEST_LOAN || !job->is_dense ||
+  if (bytes < SMALLEST_ZERO_COPY || !job->is_dense ||
       !hetra_reduction_allows_zero_copy(&group->channel)) {
     return HETRA_NOT_A_BUFFER;
   }
-  // Otherwise an element has one reader, and is written only once that rank has posted its sum.
+  // In one-shot, peers may still be reading the input when this rank writes its outputs. In
+  // two-shot an element has one reader, and is written only once that rank has posted its sum.
   bool all_read = job->call.description.algorithm == HETRA_ALGORITHM_ONE_SHOT;
   if (all_read && overwrites(operands, job->input.data)) return HETRA_NOT_A_BUFFER;
   return hetra_buffer_offset(group, job->input.data);
 }
 
-// Not for an output whose lines the call brings into cache anyway.
+// A large output bypasses the caches, unless the call brings its lines into them anyway.
 static bool wants_non_temporal(const hetra_reduction *job, int64_t bytes) {
   if (bytes < HETRA_NON_TEMPORAL_BYTES || job->quant.options.format) return false;
   if (!job->stages.gamma.data) return job->output.data != job->input.data;
@@ -91,11 +94,11 @@ static uint64_t hash_options(const hetra_call *call) {
   return hetra_hash(HETRA_HASH_START, scalars, sizeof scalars);
 }
 
-// All but the stages.
-static void lay_out(hetra_reduction *job, hetra_group *group, const hetra_description *description,
-                    const hetra_view *input, const hetra_view *output) {
+// Sets up a plain all-reduce, to which stages may be added.
+static void init_job(hetra_reduction *job, hetra_group *group, const hetra_description *description,
+                     const hetra_view *input, const hetra_view *output) {
   int64_t size = hetra_element_size(input->dtype);
-  job->call = (hetra_call){group, *description, .body = run, .hash_options = hash_options,
+  job->call = (hetra_call){group, *description, .body = reduce, .hash_options = hash_options,
                            .is_divisible = true};
   job->stages = (hetra_row){.dtype = input->dtype, .combiner = description->combiner};
   job->sharded = job->mixes = false;
@@ -105,7 +108,7 @@ static void lay_out(hetra_reduction *job, hetra_group *group, const hetra_descri
   job->is_dense = hetra_rows_are_dense(&job->input);
 }
 
-static void lay_out_norm(hetra_reduction *job, const hetra_fused *call) {
+static void init_norm(hetra_reduction *job, const hetra_fused *call) {
   const hetra_norm *norm = &call->norm;
   int64_t size = job->input.element_size;
   hetra_rows gamma;
@@ -125,8 +128,8 @@ static void lay_out_norm(hetra_reduction *job, const hetra_fused *call) {
                         quant->scale_out, quant->scale_factor);
 }
 
-static hetra_status submit(hetra_reduction *job, const hetra_operands *operands,
-                           hetra_stream *stream) {
+// Chooses the kernel, the algorithm, and how the input is read and the output written.
+static hetra_status plan(hetra_reduction *job, const hetra_operands *operands) {
   HETRA_TRY(hetra_host_row_kernel(&job->kernel));
   hetra_description *call = &job->call.description;
   int64_t bytes = call->rows * call->columns * job->input.element_size;
@@ -139,22 +142,23 @@ static hetra_status submit(hetra_reduction *job, const hetra_operands *operands,
     hetra_rows_join(&job->input);
     hetra_rows_join(&job->output);
   }
-  job->zero_copy_offset = loan_of(job, operands, bytes);
+  job->zero_copy_offset = zero_copy_offset_of(job, operands, bytes);
   job->non_temporal = wants_non_temporal(job, bytes);
-  return hetra_call_submit(&job->call, sizeof *job, operands, stream);
+  return HETRA_OK;
 }
 
 hetra_status hetra_reduction_submit(hetra_group *group, const hetra_fused *call,
                                     hetra_stream *stream) {
   hetra_reduction job;
-  lay_out(&job, group, &call->description, call->input, call->output);
+  init_job(&job, group, &call->description, call->input, call->output);
   const hetra_moe *moe = &call->moe;
   job.mixes = moe->experts;
   if (job.mixes) {
     hetra_moe_rows_init(&job.moe, moe->experts, moe->index_map, moe->weights, moe->addend);
   }
-  if (call->norm.gamma) lay_out_norm(&job, call);
-  return submit(&job, &call->operands, stream);
+  if (call->norm.gamma) init_norm(&job, call);
+  HETRA_TRY(plan(&job, &call->operands));
+  return hetra_call_submit(&job.call, sizeof job, &call->operands, stream);
 }
 
 hetra_status hetra_reduction_submit_plain(hetra_group *group, const hetra_operands *operands,
@@ -163,6 +167,7 @@ hetra_status hetra_reduction_submit_plain(hetra_group *group, const hetra_operan
   hetra_description description = hetra_description_of(HETRA_COLLECTIVE_ALL_REDUCE, input);
   description.combiner = (uint8_t)combiner;
   hetra_reduction job;
-  lay_out(&job, group, &description, input, operands->list[1].view);
-  return submit(&job, operands, stream);
+  init_job(&job, group, &description, input, operands->list[1].view);
+  HETRA_TRY(plan(&job, operands));
+  return hetra_call_submit(&job.call, sizeof job, operands, stream);
 }

@@ -1,4 +1,5 @@
-// An all-reduce of the host's memory, with whatever stages are fused to it.
+// An all-reduce of host memory, with whatever stages are fused to it: reduction.c plans the call,
+// and replicated.c or sharded.c takes its steps.
 #ifndef HETRA_COMM_CPU_REDUCTION_H
 #define HETRA_COMM_CPU_REDUCTION_H
 
@@ -10,17 +11,18 @@
 // its mixed terms and one more row in the scratch memory.
 #define HETRA_LARGEST_SHARDED_ONE_SHOT (HETRA_SCRATCH_BYTES / 2)
 
+// The call's operands as rows of memory. It holds no view, since a stream may run it after the
+// caller has returned.
 typedef struct hetra_reduction {
   hetra_call call;
   hetra_row_kernel kernel;
   hetra_row stages;  // the options that every row shares
   hetra_rows input, output;
-  bool is_dense;  // the input
-  bool mixes;     // `moe` makes the input, which then has no data
-  int64_t
-      zero_copy_offset;  // where peers read the input in this rank's annex, or HETRA_NOT_A_BUFFER
-  bool non_temporal;     // the last output goes around the caches
-  bool sharded;
+  bool is_dense;             // the input is contiguous
+  bool mixes;                // `moe` makes the input, which then has no data
+  int64_t zero_copy_offset;  // of the input in the shared heap, or HETRA_NOT_A_BUFFER
+  bool non_temporal;         // the last output is written around the caches
+  bool sharded;              // the residual is, among two ranks or more
   hetra_moe_rows moe;
   hetra_quant_rows quant;
 
@@ -30,7 +32,7 @@ typedef struct hetra_reduction {
 } hetra_reduction;
 
 // Whether ranks may read each other's workspace buffers. Two do better with their swapped slots: a
-// lent line must be taken back from its reader before the output or the next input can be written.
+// line that the peer has read must be fetched back before the next input can be written there.
 static inline bool hetra_reduction_allows_zero_copy(const hetra_channel *channel) {
   return channel->size > 2 && !hetra_channel_spans_hosts(channel);
 }
@@ -38,7 +40,8 @@ static inline bool hetra_reduction_allows_zero_copy(const hetra_channel *channel
 HETRA_MUST_CHECK hetra_status hetra_reduction_submit(hetra_group *group, const hetra_fused *call,
                                                      hetra_stream *stream);
 
-// With no stages, for any dtype that `combiner` takes. The operands are an input and an output.
+// An all-reduce with no stages, for any dtype that `combiner` takes. The operands are an input and
+// an output.
 HETRA_MUST_CHECK hetra_status hetra_reduction_submit_plain(hetra_group *group,
                                                            const hetra_operands *operands,
                                                            hetra_operator combiner,
@@ -47,9 +50,9 @@ HETRA_MUST_CHECK hetra_status hetra_reduction_submit_plain(hetra_group *group,
 // A sharded call's description, with the checksum of its parameters as they are now.
 hetra_description hetra_reduction_with_checksum(const hetra_reduction *job);
 
-// A lane's steps: every rank finishing every row, and each finishing only its own.
-HETRA_MUST_CHECK hetra_status hetra_reduce_whole(hetra_channel *channel,
-                                                 const hetra_reduction *job);
+// The two algorithms. Each takes one lane's steps.
+HETRA_MUST_CHECK hetra_status hetra_reduce_replicated(hetra_channel *channel,
+                                                      const hetra_reduction *job);
 HETRA_MUST_CHECK hetra_status hetra_reduce_sharded(hetra_channel *channel,
                                                    const hetra_reduction *job);
 

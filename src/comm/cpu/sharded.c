@@ -1,40 +1,43 @@
-// A reduction with a sharded residual. Each rank works through its own rows in batches that fit in
-// cache: it sums a batch and finishes it in its own outputs, and then everyone collects the others'
-// batches. One that is a single long row takes several steps each way.
-#include "comm/cpu/flow.h"
+// The all-reduce with a sharded residual, in which each rank finishes only the rows that it owns.
+//
+// A rank works through its rows in batches that fit in cache. It sums a batch and finishes it in
+// its own outputs, and then all ranks collect each other's batches. A row that is longer than a
+// slot is a batch by itself, and takes several steps each way.
+#include "comm/cpu/primitives.h"
 
 // One of the outputs that are whole on every rank. A batch's results are its parts of these, laid
 // end to end and sent a slot at a time.
-typedef struct plane {
+typedef struct output {
   const hetra_rows *rows;  // NULL: the quantiser's scales, taken as bytes
   int64_t length, element_size;
   int64_t begin;  // bytes into a batch's results
-} plane;
+} output;
 
 typedef struct schedule {
-  hetra_flow flow;
+  hetra_prims prims;
   hetra_description with_checksum;
   int64_t batch;  // the most rows in one
   int64_t done;   // rows that each rank has had in earlier batches
   int64_t result_bytes;
-  int32_t plane_count;
-  plane planes[4];
+  int32_t output_count;
+  output outputs[4];
   hetra_range owned[HETRA_MAX_GROUP_SIZE];  // the rows of each rank's that are this lane's
 } schedule;
 
-static void add_plane(schedule *s, const hetra_rows *rows, int64_t length, int64_t element_size) {
+static void add_output(schedule *s, const hetra_rows *rows, int64_t length, int64_t element_size) {
   if (rows ? !rows->data : length == 0) return;
-  s->planes[s->plane_count++] = (plane){rows, length, element_size, s->result_bytes};
+  assert(s->output_count < (int32_t)HETRA_COUNT_OF(s->outputs));
+  s->outputs[s->output_count++] = (output){rows, length, element_size, s->result_bytes};
   s->result_bytes += hetra_round_up(s->batch * length * element_size, HETRA_CACHE_LINE);
 }
 
-static void add_planes(schedule *s, const hetra_reduction *job) {
-  s->result_bytes = s->plane_count = 0;
-  add_plane(s, &job->norm_out, job->input.length, job->input.element_size);
-  add_plane(s, &job->output, job->input.length, job->input.element_size);
+static void add_outputs(schedule *s, const hetra_reduction *job) {
+  s->result_bytes = s->output_count = 0;
+  add_output(s, &job->norm_out, job->input.length, job->input.element_size);
+  add_output(s, &job->output, job->input.length, job->input.element_size);
   if (!job->quant.options.format) return;
-  add_plane(s, &job->quant.codes, job->quant.code_bytes, 1);
-  add_plane(s, NULL, job->quant.scale_bytes, 1);
+  add_output(s, &job->quant.codes, job->quant.code_bytes, 1);
+  add_output(s, NULL, job->quant.scale_bytes, 1);
 }
 
 // Of a rank's current batch, in rows of `length` elements: up to `most` of them after `skipped`.
@@ -46,37 +49,37 @@ static hetra_range part_of(const schedule *s, int32_t rank, int64_t length, int6
   return (hetra_range){(owned.first + s->done) * length + skipped, hetra_min(left, most)};
 }
 
-// What sum_batch will first offer a rank in the batch after this one.
-static hetra_range next_offer(const schedule *s, int32_t rank) {
-  int64_t length = s->flow.job->input.length, done = s->done + s->batch;
+// What sum_batch will first put for a rank in the batch after this one.
+static hetra_range next_put(const schedule *s, int32_t rank) {
+  int64_t length = s->prims.job->input.length, done = s->done + s->batch;
   int64_t rows = hetra_min(s->batch, hetra_max(s->owned[rank].count - done, 0));
   return (hetra_range){(s->owned[rank].first + done) * length,
-                       hetra_min(rows * length, s->flow.share)};
+                       hetra_min(rows * length, s->prims.share)};
 }
 
 static hetra_status sum_batch(schedule *s) {
-  hetra_flow *flow = &s->flow;
-  hetra_channel *channel = flow->channel;
-  int64_t length = flow->job->input.length;
-  for (int64_t summed = 0; summed < s->batch * length; summed += flow->share) {
+  hetra_prims *prims = &s->prims;
+  hetra_channel *channel = prims->channel;
+  int64_t length = prims->job->input.length;
+  for (int64_t summed = 0; summed < s->batch * length; summed += prims->share) {
     for (int32_t peer = 0; peer < channel->size; peer++) {
-      hetra_flow_offer(flow, peer, part_of(s, peer, length, summed, flow->share));
+      hetra_prims_put(prims, peer, part_of(s, peer, length, summed, prims->share));
     }
-    hetra_flow_post_terms(flow);
+    hetra_prims_post(prims);
     // The checksum is taken while the first terms cross, and is compared in the next step.
     bool is_first = channel->lane == 0 && s->done == 0 && summed == 0;
-    if (is_first) s->with_checksum = hetra_reduction_with_checksum(flow->job);
-    HETRA_TRY(hetra_flow_await_terms(flow));
+    if (is_first) s->with_checksum = hetra_reduction_with_checksum(prims->job);
+    HETRA_TRY(hetra_prims_wait(prims));
     if (is_first) hetra_channel_begin(channel, channel->sequence, &s->with_checksum);
-    hetra_range own = part_of(s, channel->rank, length, summed, flow->share);
-    hetra_flow_sum(flow, own, HETRA_NOTHING_NEXT);
-    hetra_flow_finish_rows(flow, own);
+    hetra_range own = part_of(s, channel->rank, length, summed, prims->share);
+    hetra_prims_sum(prims, own, HETRA_NOTHING_NEXT);
+    hetra_prims_finish_rows(prims, own);
   }
   return HETRA_OK;
 }
 
-// The elements of a plane in the slot that holds a rank's results from byte `sent` on.
-static hetra_range window_of(const schedule *s, const plane *p, int32_t rank, int64_t sent,
+// The elements of an output in the slot that holds a rank's results from byte `sent` on.
+static hetra_range window_of(const schedule *s, const output *p, int32_t rank, int64_t sent,
                              int64_t *place) {
   *place = hetra_min(hetra_max(p->begin - sent, 0), HETRA_SLOT_BYTES);
   int shift = __builtin_ctzll((uint64_t)p->element_size);
@@ -102,15 +105,15 @@ static void move_scales(const hetra_quant_rows *quant, hetra_range bytes, char *
 }
 
 static void send_results(const schedule *s, int64_t sent) {
-  hetra_channel *channel = s->flow.channel;
-  for (const plane *p = s->planes; p < s->planes + s->plane_count; p++) {
+  hetra_channel *channel = s->prims.channel;
+  for (const output *p = s->outputs; p < s->outputs + s->output_count; p++) {
     int64_t place;
     hetra_range window = window_of(s, p, channel->rank, sent, &place);
     if (window.count == 0) continue;
     char *packed = hetra_channel_outbox(channel) + place;
     if (!p->rows) {
-      move_scales(&s->flow.job->quant, window, packed, true);
-    } else if (!s->flow.norm_to_outbox || p != s->planes) {
+      move_scales(&s->prims.job->quant, window, packed, true);
+    } else if (!s->prims.norm_to_outbox || p != s->outputs) {
       hetra_rows_read(p->rows, window.first, window.count, packed);
     }
     hetra_channel_publish(channel, HETRA_EVERY_PEER, place, window.count * p->element_size);
@@ -119,22 +122,22 @@ static void send_results(const schedule *s, int64_t sent) {
 
 static void collect_results(schedule *s, int32_t peer, int64_t sent) {
   bool is_last = sent + HETRA_SLOT_BYTES >= s->result_bytes;
-  hetra_range next = is_last ? next_offer(s, peer) : HETRA_NOTHING_NEXT;
-  for (const plane *p = s->planes; p < s->planes + s->plane_count; p++) {
+  hetra_range next = is_last ? next_put(s, peer) : HETRA_NOTHING_NEXT;
+  for (const output *p = s->outputs; p < s->outputs + s->output_count; p++) {
     int64_t place;
     hetra_range window = window_of(s, p, peer, sent, &place);
     if (window.count == 0) continue;
-    char *packed = hetra_channel_inbox(s->flow.channel, peer) + place;
+    char *packed = hetra_channel_inbox(s->prims.channel, peer) + place;
     if (p->rows) {
-      hetra_flow_collect(&s->flow, p->rows, window, packed, next);
+      hetra_prims_collect(&s->prims, p->rows, window, packed, next);
     } else {
-      move_scales(&s->flow.job->quant, window, packed, false);
+      move_scales(&s->prims.job->quant, window, packed, false);
     }
   }
 }
 
 static hetra_status exchange_results(schedule *s) {
-  hetra_channel *channel = s->flow.channel;
+  hetra_channel *channel = s->prims.channel;
   for (int64_t sent = 0; sent < s->result_bytes; sent += HETRA_SLOT_BYTES) {
     send_results(s, sent);
     HETRA_TRY(hetra_channel_exchange(channel));
@@ -155,14 +158,13 @@ hetra_status hetra_reduce_sharded(hetra_channel *channel, const hetra_reduction 
     most = hetra_max(most, s.owned[rank].count);
   }
   if (most == 0) return hetra_channel_exchange(channel);
-  hetra_flow_begin(&s.flow, channel, job, channel->size, true);
-  s.batch = s.flow.whole_rows ? hetra_min(most, s.flow.share / job->input.length) : 1;
-  add_planes(&s, job);
-  s.flow.norm_to_outbox =
-      s.flow.whole_rows && job->norm_out.data;  // the first plane, which then fits
+  hetra_prims_begin(&s.prims, channel, job, channel->size, true);
+  s.batch = s.prims.whole_rows ? hetra_min(most, s.prims.share / job->input.length) : 1;
+  add_outputs(&s, job);
+  s.prims.norm_to_outbox = s.prims.whole_rows && job->norm_out.data;  // it is first, so it fits
   for (s.done = 0; s.done < most; s.done += s.batch) {
     HETRA_TRY(sum_batch(&s));
     HETRA_TRY(exchange_results(&s));
   }
-  return hetra_flow_end(&s.flow);
+  return hetra_prims_end(&s.prims);
 }
