@@ -24,11 +24,11 @@ struct hetra_clique {
   clique_rank ranks[];
 };
 
-// ---- Forming, which blocks, and so takes a thread for each rank
+// ---- Bootstrap, which blocks, and so takes a thread for each rank
 
 typedef enum verdict { UNDECIDED, GO, CANCELLED } verdict;
 
-typedef struct founding {
+typedef struct creation {
   hetra_clique *clique;
   hetra_group_id id;
   hetra_group_options group_options;
@@ -38,21 +38,21 @@ typedef struct founding {
   _Atomic int32_t next_rank;
   atomic_bool has_failed;
   hetra_failure *failures[HETRA_MAX_HOST_RANKS];  // by rank
-} founding;
+} creation;
 
-// A rank that is out of descriptors or memory may have no way to tell the others at the meeting.
-static bool is_called_off(void *context) {
-  const founding *plan = context;
+// A rank that is out of descriptors or memory may have no way to tell the others in the bootstrap.
+static bool is_cancelled(void *context) {
+  const creation *plan = context;
   const hetra_group_options *given = &plan->group_options;
   return atomic_load(&plan->has_failed) ||
          (given->interrupt && given->interrupt(given->interrupt_context));
 }
 
-static hetra_status form_rank(founding *plan, int32_t rank) {
+static hetra_status create_rank(creation *plan, int32_t rank) {
   clique_rank *self = &plan->clique->ranks[rank];
   hetra_group_options local = plan->group_options;
   local.struct_size = sizeof local;
-  local.interrupt = is_called_off;
+  local.interrupt = is_cancelled;
   local.interrupt_context = plan;
   HETRA_TRY(hetra_group_create_with_id(&plan->id, rank, plan->clique->size, &local, &self->group));
   self->group->channel.options.interrupt = plan->group_options.interrupt;
@@ -63,15 +63,15 @@ static hetra_status form_rank(founding *plan, int32_t rank) {
 }
 
 static bool is_decided(void *plan) {
-  return atomic_load(&((founding *)plan)->verdict) != UNDECIDED;
+  return atomic_load(&((creation *)plan)->verdict) != UNDECIDED;
 }
 
-static void *found(void *argument) {
-  founding *plan = argument;
+static void *run_creator(void *argument) {
+  creation *plan = argument;
   hetra_wait(&plan->event, is_decided, plan, 0, HETRA_FOREVER);
   if (atomic_load(&plan->verdict) == CANCELLED) return NULL;
   int32_t rank = atomic_fetch_add(&plan->next_rank, 1);
-  hetra_status status = form_rank(plan, rank);
+  hetra_status status = create_rank(plan, rank);
   if (status == HETRA_OK) return NULL;
   plan->failures[rank] = hetra_failure_capture(status);
   atomic_store(&plan->has_failed, true);
@@ -80,7 +80,7 @@ static void *found(void *argument) {
 }
 
 // Ranks that find a peer gone, or refusing, may fail before the one that knows why.
-static hetra_status raise_cause(const founding *plan) {
+static hetra_status raise_cause(const creation *plan) {
   hetra_status status = HETRA_OK;
   for (int32_t rank = 0; rank < plan->clique->size; rank++) {
     hetra_failure *failure = plan->failures[rank];
@@ -93,18 +93,18 @@ static hetra_status raise_cause(const founding *plan) {
   return status;
 }
 
-static hetra_status form(founding *plan) {
+static hetra_status create_ranks(creation *plan) {
   HETRA_TRY(hetra_group_id_create(&plan->id));
   hetra_thread threads[HETRA_MAX_HOST_RANKS];
   hetra_status status = HETRA_OK;
   int32_t started = 0;
   while (status == HETRA_OK && started + 1 < plan->clique->size) {
-    status = hetra_thread_start("hetra-clique", found, plan, &threads[started]);
+    status = hetra_thread_start("hetra-clique", run_creator, plan, &threads[started]);
     started += status == HETRA_OK;
   }
   atomic_store(&plan->verdict, status == HETRA_OK ? GO : CANCELLED);
   hetra_eventcount_notify(&plan->event);
-  found(plan);
+  run_creator(plan);
   while (started > 0) hetra_thread_join(threads[--started]);
   return status == HETRA_OK ? raise_cause(plan) : status;
 }
@@ -128,7 +128,7 @@ hetra_status hetra_clique_create(int32_t size, const hetra_device *devices,
   if (size < 1 || size > HETRA_MAX_HOST_RANKS) {
     return HETRA_INVALID("size is %d; a clique has from 1 to %d ranks", size, HETRA_MAX_HOST_RANKS);
   }
-  founding plan = {0};
+  creation plan = {0};
   HETRA_TRY(hetra_group_options_read(group_options, &plan.group_options));
   if (workspace_options) {
     HETRA_TRY(HETRA_SIZED_READ(hetra_workspace_options, backend, workspace_options,
@@ -140,7 +140,7 @@ hetra_status hetra_clique_create(int32_t size, const hetra_device *devices,
   if (!plan.clique) return HETRA_ERROR_OUT_OF_MEMORY;
   plan.clique->size = size;
   hetra_status status = equip(plan.clique, devices);
-  if (status == HETRA_OK) status = form(&plan);
+  if (status == HETRA_OK) status = create_ranks(&plan);
   if (status == HETRA_OK) {
     *clique = plan.clique;
   } else {
@@ -180,7 +180,7 @@ typedef struct request {
 
 static hetra_status check_rank(clique_rank *self, const request *r, int32_t rank) {
   hetra_fused *call = &self->call;
-  HETRA_TRY(r->fusions ? hetra_fused_check(self->workspace, NULL, r->fusions[rank], call)
+  HETRA_TRY(r->fusions ? hetra_fused_check(self->workspace, r->fusions[rank], call)
                        : hetra_check_all_reduce(self->group, &r->inputs[rank], &r->outputs[rank],
                                                 r->combiner, &call->operands, &call->description));
   hetra_device device = call->operands.list[0].view->device;

@@ -34,8 +34,7 @@ static hetra_status check_norm(const hetra_workspace *workspace, const hetra_fus
   HETRA_TRY(hetra_check_norm_of(&rules, fusion->norm, &call->operands, &call->norm));
   if (!call->norm.residual_out && !call->norm.norm_out) {
     return HETRA_INVALID(
-        "residual_out and norm_out are both missing; a row that arrives in parts "
-        "needs one to wait in");
+        "give residual_out or norm_out: the call keeps its intermediate rows there");
   }
   if (!fusion->quant) return HETRA_OK;
   return hetra_check_quant(fusion->quant, call->input, &call->operands, &call->quant);
@@ -57,15 +56,13 @@ static void describe_stages(hetra_fused *call, hetra_algorithm algorithm) {
   description->group_size = (int32_t)hetra_min(quant->group_size, INT32_MAX);
 }
 
-hetra_status hetra_fused_check(const hetra_workspace *workspace, const hetra_pattern *pattern,
-                               const hetra_fusion *fusion, hetra_fused *call) {
+hetra_status hetra_fused_check(const hetra_workspace *workspace, const hetra_fusion *fusion,
+                               hetra_fused *call) {
   hetra_fusion ours;
-  hetra_stages stages;
   HETRA_TRY(HETRA_SIZED_READ(hetra_fusion, quant, fusion, &ours));
   if ((uint32_t)ours.algorithm > HETRA_ALGORITHM_TWO_SHOT) {
     return HETRA_INVALID("algorithm is %d, which is not one", ours.algorithm);
   }
-  if (pattern) HETRA_TRY(hetra_pattern_apply(*pattern, &ours, &stages));
   if (ours.quant && !ours.norm) return HETRA_INVALID("norm is missing, and quant needs it");
 
   HETRA_TRY(check_terms(&ours, call));
@@ -109,14 +106,14 @@ hetra_status hetra_all_reduce_fused(hetra_workspace *workspace, const hetra_fusi
                                     hetra_stream *stream) {
   HETRA_REQUIRE(workspace);
   hetra_fused call;
-  HETRA_TRY(hetra_fused_check(workspace, NULL, fusion, &call));
+  HETRA_TRY(hetra_fused_check(workspace, fusion, &call));
   return hetra_fused_submit(workspace, &call, stream);
 }
 
 hetra_status hetra_all_reduce_pattern(hetra_workspace *workspace, hetra_pattern pattern,
                                       const hetra_fusion *fusion, hetra_stream *stream) {
   HETRA_REQUIRE(workspace);
-  hetra_fused call;
-  HETRA_TRY(hetra_fused_check(workspace, &pattern, fusion, &call));
-  return hetra_fused_submit(workspace, &call, stream);
+  hetra_preset preset;
+  HETRA_TRY(hetra_pattern_apply(pattern, fusion, &preset));
+  return hetra_all_reduce_fused(workspace, &preset.fusion, stream);
 }

@@ -4,10 +4,9 @@
 
 #include "comm/group/fused_call.h"
 
-// Checks the arguments of hetra_all_reduce_pattern or, if `pattern` is NULL, of
-// hetra_all_reduce_fused. It writes no memory of theirs and involves no peer.
+// Checks the arguments of hetra_all_reduce_fused. It writes no memory of theirs and involves no
+// peer.
 HETRA_MUST_CHECK hetra_status hetra_fused_check(const hetra_workspace *workspace,
-                                                const hetra_pattern *pattern,
                                                 const hetra_fusion *fusion, hetra_fused *call);
 
 HETRA_MUST_CHECK hetra_status hetra_fused_submit(hetra_workspace *workspace,

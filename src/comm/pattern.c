@@ -40,55 +40,50 @@ static HETRA_COLD hetra_status lacks(hetra_pattern pattern, const char *name) {
   return HETRA_INVALID("%s is missing, and pattern %d needs it", name, pattern);
 }
 
-// For a pointer `name` in `options`, which the preset has a use for.
+// Clears the pointer `name` in `options` if the pattern ignores it, and refuses NULL if it needs
+// it.
 #define APPLY(options, name)                                                             \
   do {                                                                                   \
     if (presets[pattern].name == NO) (options)->name = NULL;                             \
     if (presets[pattern].name == MUST && !(options)->name) return lacks(pattern, #name); \
   } while (0)
 
-static hetra_status apply_to_norm(hetra_pattern pattern, hetra_fusion *fusion, hetra_norm *norm) {
-  APPLY(fusion, norm);
-  if (!fusion->norm) return HETRA_OK;
-  HETRA_TRY(HETRA_SIZED_READ(hetra_norm, weight_bias, fusion->norm, norm));
-  norm->struct_size = sizeof *norm;
-  fusion->norm = norm;
-  APPLY(norm, residual_out);
-  APPLY(norm, norm_out);
-  return HETRA_OK;
-}
+// Points the preset's fusion at its own copy of a stage's options.
+#define COPY(stage, last)                                                            \
+  do {                                                                               \
+    HETRA_TRY(HETRA_SIZED_READ(hetra_##stage, last, fusion->stage, &preset->stage)); \
+    preset->stage.struct_size = sizeof preset->stage;                                \
+    fusion->stage = &preset->stage;                                                  \
+  } while (0)
 
-static hetra_status apply_to_moe(hetra_pattern pattern, hetra_fusion *fusion, hetra_moe *moe) {
-  APPLY(fusion, moe);
-  if (!fusion->moe) return HETRA_OK;
-  HETRA_TRY(HETRA_SIZED_READ(hetra_moe, addend, fusion->moe, moe));
-  moe->struct_size = sizeof *moe;
-  fusion->moe = moe;
-  APPLY(moe, index_map);
-  APPLY(moe, weights);
-  APPLY(moe, addend);
-  return HETRA_OK;
-}
-
-static hetra_status apply_to_quant(hetra_pattern pattern, hetra_fusion *fusion,
-                                   hetra_quant *quant) {
-  APPLY(fusion, quant);
-  if (!fusion->quant) return HETRA_OK;
-  HETRA_TRY(HETRA_SIZED_READ(hetra_quant, group_size, fusion->quant, quant));
-  quant->struct_size = sizeof *quant;
-  quant->format = presets[pattern].format;
-  bool wanted = presets[pattern].quant == MUST || quant->quant_out || quant->scale_out;
-  fusion->quant = wanted ? quant : NULL;
-  return HETRA_OK;
-}
-
-hetra_status hetra_pattern_apply(hetra_pattern pattern, hetra_fusion *fusion,
-                                 hetra_stages *stages) {
+hetra_status hetra_pattern_apply(hetra_pattern pattern, const hetra_fusion *given,
+                                 hetra_preset *preset) {
+  hetra_fusion *fusion = &preset->fusion;
+  HETRA_TRY(HETRA_SIZED_READ(hetra_fusion, quant, given, fusion));
+  fusion->struct_size = sizeof *fusion;
   HETRA_TRY(check_known(pattern));
   APPLY(fusion, output);
-  HETRA_TRY(apply_to_moe(pattern, fusion, &stages->moe));
-  HETRA_TRY(apply_to_norm(pattern, fusion, &stages->norm));
-  return apply_to_quant(pattern, fusion, &stages->quant);
+  APPLY(fusion, moe);
+  if (fusion->moe) {
+    COPY(moe, addend);
+    APPLY(&preset->moe, index_map);
+    APPLY(&preset->moe, weights);
+    APPLY(&preset->moe, addend);
+  }
+  APPLY(fusion, norm);
+  if (fusion->norm) {
+    COPY(norm, weight_bias);
+    APPLY(&preset->norm, residual_out);
+    APPLY(&preset->norm, norm_out);
+  }
+  APPLY(fusion, quant);
+  if (fusion->quant) {
+    COPY(quant, group_size);
+    preset->quant.format = presets[pattern].format;
+    bool has_output = preset->quant.quant_out || preset->quant.scale_out;
+    if (presets[pattern].quant == MAY && !has_output) fusion->quant = NULL;
+  }
+  return HETRA_OK;
 }
 
 hetra_pattern hetra_pattern_nearest(const hetra_moe *moe, hetra_quant_format format,

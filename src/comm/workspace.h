@@ -10,8 +10,8 @@
 HETRA_MUST_CHECK hetra_status hetra_workspace_acquire(hetra_workspace *workspace,
                                                       hetra_device device, hetra_group **group);
 
-// Gives a reference to the fabric of a workspace whose device is known and is not a CPU. The first
-// call opens it, which may be collective.
+// Gives a reference to the device communicator of a workspace whose device is known and is not a
+// CPU. The first call opens it, which may be collective.
 HETRA_MUST_CHECK hetra_status hetra_workspace_device_comm(hetra_workspace *workspace,
                                                           hetra_group *group, bool capturing,
                                                           hetra_device_comm **comm);

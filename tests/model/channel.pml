@@ -21,7 +21,7 @@ byte steps[RANKS];  // the last that each rank posted, or 0 once it will not loo
 #define CONTENTS(rank, n) (RANKS * (n) + (rank))
 #define FOR_ALL(holds, rank) (holds(rank, 0) && holds(rank, 1) && holds(rank, RANKS - 1))
 
-// The code reads the flags, `reporter` and `deserted` one at a time. While a rank waits each can
+// The code reads the flags, `reporter` and `has_departure` one at a time. While a rank waits each can
 // only come true, as flags_stay_until_seen checks, so that is the same as reading them at once.
 #define HAS_POSTED(rank, peer) (peer == rank || FLAG(peer, steps[rank]) == steps[rank])
 #define ALL_ARRIVED FOR_ALL(HAS_POSTED, me)
@@ -62,7 +62,7 @@ next_step:
   :: atomic { inject_fault(); goto close }
   :: atomic { inject_fault(); blamed = NAME(me); goto fail }  // hetra_group_abort
   :: atomic { reporter -> goto report }  // a call begins with hetra_channel_status
-  :: deserted -> check_members(); goto fail
+  :: has_departure -> check_members(); goto fail
   :: post()
   fi;
 

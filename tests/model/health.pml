@@ -4,8 +4,8 @@ byte reporter;
 byte record[RANKS];
 byte left;
 
-#define IS_TROUBLED (reporter || deserted)
-#define DEPARTED (deserted * left)
+#define IS_TROUBLED (reporter || has_departure)
+#define DEPARTED (has_departure * left)
 
 #ifdef BUG_IGNORES_DEATHS
 #define DEAD 0
@@ -16,9 +16,9 @@ byte left;
 inline leave() {
   STORE(left = left | BIT(me));
 #ifdef BUG_LEAVES_WITHOUT_FENCE
-  STORE(store_release(DESERTION));
+  STORE(store_release(DEPARTURE));
 #else
-  STORE(store_seq_cst(DESERTION));
+  STORE(store_seq_cst(DEPARTURE));
 #endif
 #ifndef BUG_LEAVES_QUIETLY
   eventcount_notify()

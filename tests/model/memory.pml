@@ -2,7 +2,7 @@
 // store buffer, where later loads overtake it, until a fence or for as long as memory pleases.
 
 byte flags[2 * RANKS];
-bool deserted;
+bool has_departure;
 
 #ifdef BUG_ONE_FLAG
 #define FLAG(rank, step) flags[2 * (rank)]
@@ -10,13 +10,13 @@ bool deserted;
 #define FLAG(rank, step) flags[2 * (rank) + (step) % 2]
 #endif
 
-#define DESERTION 255
-byte buffered[RANKS];  // nothing, a step for the rank's flag, or DESERTION
+#define DEPARTURE 255
+byte buffered[RANKS];  // nothing, a step for the rank's flag, or DEPARTURE
 
 inline drain(rank) {
   if
-  :: buffered[rank] == DESERTION -> deserted = true
-  :: buffered[rank] && buffered[rank] != DESERTION -> FLAG(rank, buffered[rank]) = buffered[rank]
+  :: buffered[rank] == DEPARTURE -> has_departure = true
+  :: buffered[rank] && buffered[rank] != DEPARTURE -> FLAG(rank, buffered[rank]) = buffered[rank]
   :: else
   fi;
   buffered[rank] = 0

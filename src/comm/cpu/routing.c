@@ -8,7 +8,7 @@
 #include "runtime/device.h"
 
 // Uneven parts of up to this many ranks travel with the call. Those of more are on the heap.
-#define NEARBY_RANKS 32
+#define INLINE_RANKS 32
 
 typedef struct side {
   hetra_rows rows;
@@ -31,14 +31,14 @@ typedef struct job {
   int64_t cell;  // in elements
   int64_t element_size;
   side sides[2];
-  ends *distant;
-  ends nearby[NEARBY_RANKS];
+  ends *heap_ends;
+  ends inline_ends[INLINE_RANKS];
 } job;
 
 static hetra_range part_of(const job *j, int which, int32_t rank) {
   const side *s = &j->sides[which];
   if (s->uneven) {
-    const ends *all = j->distant ? j->distant : j->nearby;
+    const ends *all = j->heap_ends ? j->heap_ends : j->inline_ends;
     int64_t first = rank ? all[rank - 1].in[which] : 0;
     return (hetra_range){first, all[rank].in[which] - first};
   }
@@ -49,10 +49,10 @@ static hetra_range part_of(const job *j, int which, int32_t rank) {
 
 // ---- Agreeing on uneven parts
 
-typedef struct offer {
+typedef struct counts {
   int64_t count;    // that the reader will get from the writer
   int64_t longest;  // of all that the writer sends
-} offer;
+} counts;
 
 // A rank that disagrees takes no further step, which is how the others come to fail too.
 static hetra_status agree_on_counts(hetra_channel *channel, const job *j, int64_t *longest) {
@@ -62,14 +62,14 @@ static hetra_status agree_on_counts(hetra_channel *channel, const job *j, int64_
   }
   for (int32_t peer = 0; peer < channel->size; peer++) {
     if (peer == channel->rank) continue;
-    ((offer *)hetra_channel_outbox(channel))[peer] = (offer){part_of(j, INPUT, peer).count, most};
-    hetra_channel_publish(channel, peer, peer * (int64_t)sizeof(offer), sizeof(offer));
+    ((counts *)hetra_channel_outbox(channel))[peer] = (counts){part_of(j, INPUT, peer).count, most};
+    hetra_channel_publish(channel, peer, peer * (int64_t)sizeof(counts), sizeof(counts));
   }
   HETRA_TRY(hetra_channel_exchange(channel));
   for (int32_t rank = 0; rank < channel->size; rank++) {
-    offer theirs = rank == channel->rank
-                       ? (offer){part_of(j, INPUT, rank).count}
-                       : ((const offer *)hetra_channel_inbox(channel, rank))[channel->rank];
+    counts theirs = rank == channel->rank
+                        ? (counts){part_of(j, INPUT, rank).count}
+                        : ((const counts *)hetra_channel_inbox(channel, rank))[channel->rank];
     HETRA_TRY(hetra_check_count(channel, rank, theirs.count, part_of(j, OUTPUT, rank).count));
     most = hetra_max(most, theirs.longest);
   }
@@ -109,6 +109,7 @@ static void stage_for(const cursor *c, int32_t peer) {
   hetra_range piece = piece_of(c, INPUT, peer);
   if (piece.count == 0) return;
   int64_t offset = cell_offset(c->job, c->channel->rank, peer);
+  assert(offset + piece.count * c->job->element_size <= HETRA_SLOT_BYTES);
   hetra_rows_read(&c->job->sides[INPUT].rows, piece.first, piece.count,
                   hetra_channel_outbox(c->channel) + offset);
   hetra_channel_publish(c->channel, peer, offset, piece.count * c->job->element_size);
@@ -198,7 +199,7 @@ static hetra_status run(hetra_channel *channel, const hetra_call *call) {
 
 // ---- Submitting
 
-static void lay_out(job *j, int which, const hetra_side *given, int32_t ranks) {
+static void init_side(job *j, int which, const hetra_side *given, int32_t ranks) {
   side *s = &j->sides[which];
   s->cut = given->cut;
   s->uneven = s->cut == HETRA_CUT_PARTS && given->counts;
@@ -206,7 +207,7 @@ static void lay_out(job *j, int which, const hetra_side *given, int32_t ranks) {
   if (hetra_rows_can_join(&s->rows)) hetra_rows_join(&s->rows);
   s->each = s->cut ? s->rows.count * s->rows.length : 0;
   if (s->cut == HETRA_CUT_PARTS) s->each /= ranks;
-  ends *all = j->distant ? j->distant : j->nearby;
+  ends *all = j->heap_ends ? j->heap_ends : j->inline_ends;
   for (int64_t rank = 0, end = 0; s->uneven && rank < ranks; rank++) {
     all[rank].in[which] = end += given->counts[rank];
   }
@@ -224,7 +225,9 @@ static uint64_t hash_counts(const hetra_call *call) {
   return hash;
 }
 
-static void free_distant(const hetra_call *call) { hetra_heap_free(((const job *)call)->distant); }
+static void free_heap_ends(const hetra_call *call) {
+  hetra_heap_free(((const job *)call)->heap_ends);
+}
 
 hetra_status hetra_routing_submit(hetra_group *group, const hetra_routing *routing,
                                   const hetra_operands *operands, hetra_stream *stream) {
@@ -240,16 +243,16 @@ hetra_status hetra_routing_submit(hetra_group *group, const hetra_routing *routi
   int64_t cells = j.divides_slots ? hetra_max(ranks - 1, 1) : 1;
   j.cell = HETRA_SLOT_BYTES / cells / 64 * 64 / j.element_size;
 
-  size_t size = offsetof(job, nearby);
-  j.distant = NULL;
-  if (hetra_is_uneven(&routing->description) && ranks > NEARBY_RANKS) {
-    j.distant = HETRA_NEW_ARRAY(ends, ranks);
-    if (!j.distant) return HETRA_ERROR_OUT_OF_MEMORY;
-    j.call.release = free_distant;
+  size_t size = offsetof(job, inline_ends);
+  j.heap_ends = NULL;
+  if (hetra_is_uneven(&routing->description) && ranks > INLINE_RANKS) {
+    j.heap_ends = HETRA_NEW_ARRAY(ends, ranks);
+    if (!j.heap_ends) return HETRA_ERROR_OUT_OF_MEMORY;
+    j.call.release = free_heap_ends;
   } else if (hetra_is_uneven(&routing->description)) {
     size += (size_t)ranks * sizeof(ends);
   }
-  lay_out(&j, INPUT, &routing->input, ranks);
-  lay_out(&j, OUTPUT, &routing->output, ranks);
+  init_side(&j, INPUT, &routing->input, ranks);
+  init_side(&j, OUTPUT, &routing->output, ranks);
   return hetra_call_submit(&j.call, size, operands, stream);
 }

@@ -4,8 +4,8 @@
 #include "base/os/shared_memory.h"
 
 typedef struct buffer {
-  hetra_suballocation plot;  // in whole grains
-  void *segment;             // which it keeps mapped
+  hetra_suballocation range;  // in whole grains
+  void *segment;              // which it keeps mapped
   hetra_shared_heap *heap;
   char *data;
   uint32_t generation;  // of the process that allocated it
@@ -33,29 +33,29 @@ int64_t hetra_buffer_offset(hetra_group *group, const void *address) {
 }
 
 static hetra_status place(buffer *created, hetra_group *group, int64_t bytes) {
-  hetra_suballocation *plot = &created->plot;
+  hetra_suballocation *range = &created->range;
   int64_t used;
-  plot->size =
+  range->size =
       hetra_round_up(hetra_min(bytes, HETRA_SHARED_HEAP_BYTES + 1), HETRA_SHARED_HEAP_GRAIN);
-  if (!hetra_suballocate(&created->heap->allocator, HETRA_SHARED_HEAP_BYTES, plot, &used)) {
+  if (!hetra_suballocate(&created->heap->allocator, HETRA_SHARED_HEAP_BYTES, range, &used)) {
     return HETRA_FAIL(HETRA_ERROR_OUT_OF_MEMORY,
                       "there is no room for a workspace buffer of %" PRId64
                       " bytes: a rank's buffers share %" PRId64 ", of which %" PRId64 " are in use",
                       bytes, HETRA_SHARED_HEAP_BYTES, used);
   }
   hetra_status status =
-      hetra_buffer_address(group, group->channel.rank, plot->offset, plot->size, &created->data);
-  if (status != HETRA_OK) hetra_suballocation_free(&created->heap->allocator, plot);
+      hetra_buffer_address(group, group->channel.rank, range->offset, range->size, &created->data);
+  if (status != HETRA_OK) hetra_suballocation_free(&created->heap->allocator, range);
   return status;
 }
 
-static void give_back(void *context) {
+static void free_buffer(void *context) {
   buffer *self = context;
   // In a forked child the memory is still the parent's.
   if (self->generation == hetra_fork_generation()) {
-    hetra_shared_memory_discard(self->data, self->plot.size);
+    hetra_shared_memory_discard(self->data, self->range.size);
   }
-  hetra_suballocation_free(&self->heap->allocator, &self->plot);
+  hetra_suballocation_free(&self->heap->allocator, &self->range);
   hetra_shared_memory_unmap(self->segment);
   hetra_heap_free(self);
 }
@@ -74,7 +74,7 @@ hetra_status hetra_buffer_allocate(hetra_group *group, hetra_view view, int64_t 
   }
   hetra_shared_memory_retain(created->segment);
   view.data = created->data;
-  status = hetra_tensor_wrap(&view, 0, give_back, created, tensor);
-  if (status != HETRA_OK) give_back(created);
+  status = hetra_tensor_wrap(&view, 0, free_buffer, created, tensor);
+  if (status != HETRA_OK) free_buffer(created);
   return status;
 }

@@ -33,8 +33,8 @@ static bool is_next_or_troubled(void *context) {
   return is_next(context) || hetra_channel_is_troubled(&((hetra_call *)context)->group->channel);
 }
 
-// An earlier call is on another stream. Only time in which no call runs counts against the timeout:
-// one that has begun has its own, and knows which rank is late.
+// Waits for an earlier call that is on another stream. Only time in which no call runs counts
+// against the timeout: one that has begun has its own, and knows which rank is late.
 static HETRA_COLD hetra_status await_turn(void *argument) {
   hetra_call *call = argument;
   hetra_channel *channel = &call->group->channel;
@@ -80,26 +80,25 @@ static hetra_status run_lane(hetra_channel *lane, const void *context) {
   return status;
 }
 
-static hetra_status run_body(hetra_channel *channel, const hetra_call *call) {
-  const hetra_description *what = &call->description;
-  int64_t bytes =
-      call->is_divisible ? what->rows * what->columns * hetra_element_size(what->dtype) : 0;
-  if (bytes < HETRA_TEAM_BYTES || hetra_channel_spans_hosts(channel))
-    return call->body(channel, call);
-  return hetra_team_share(&call->group->teams, call->team, channel, bytes, run_lane, call);
-}
-
+// Takes the call's steps, once every earlier call of the group has finished.
 static hetra_status run(void *argument) {
   hetra_call *call = argument;
   hetra_channel *channel = &call->group->channel;
   if (HETRA_UNLIKELY(!is_next(call)))
     HETRA_TRY(hetra_trace_wait("wait for an earlier call", await_turn, call));
   if (HETRA_UNLIKELY(hetra_channel_is_troubled(channel))) HETRA_TRY(hetra_channel_status(channel));
+  assert(channel->sequence <= call->sequence && channel->lanes == 1);
   // Only the first part is compared: ranks need not begin the later ones in the same step.
   bool is_first = channel->sequence != call->sequence;
   hetra_channel_begin(channel, call->sequence, &call->description);
   channel->opening = is_first;
-  HETRA_TRY(run_body(channel, call));
+  const hetra_description *what = &call->description;
+  int64_t bytes =
+      call->is_divisible ? what->rows * what->columns * hetra_element_size(what->dtype) : 0;
+  HETRA_TRY(
+      bytes < HETRA_TEAM_BYTES || hetra_channel_spans_hosts(channel)
+          ? call->body(channel, call)
+          : hetra_team_share(&call->group->teams, call->team, channel, bytes, run_lane, call));
   if (HETRA_UNLIKELY(call->has_more)) return HETRA_OK;
   atomic_store(&call->group->finished, call->sequence);
   hetra_eventcount_notify(&call->group->turn);
@@ -124,7 +123,8 @@ static void finish(void *argument, hetra_status outcome) {
   if (call->holds_group) hetra_group_end_work(call->group, outcome);
 }
 
-static hetra_status queue(hetra_call *call, size_t size, hetra_stream *stream) {
+static HETRA_NOINLINE hetra_status queue_as_task(hetra_call *call, size_t size,
+                                                 hetra_stream *stream) {
   // The caller's reference outlasts a call that runs inline.
   call->holds_group = !stream->is_inline;
   if (call->holds_group) hetra_group_begin_work(call->group);
@@ -151,8 +151,8 @@ void hetra_call_unclaim(hetra_group *group) {
   atomic_store_explicit(&group->submitting, false, memory_order_release);
 }
 
-// A rank cannot meet a peer whose task for this call, or for a later one, is ahead in its own
-// stream. The note is the group's key, the rank, and the call's low bits.
+// Two ranks on one stream would deadlock, since the first task would wait for the one behind it. So
+// each call leaves a note on its stream: the group's key, the rank, and the low bits of its number.
 static hetra_status check_stream_is_own(const hetra_call *call, hetra_stream *stream) {
   hetra_channel *channel = &call->group->channel;
   const uint64_t low_bits = (1 << 22) - 1, group = channel->peer_table.address.key[0] >> 32;
@@ -184,52 +184,50 @@ static HETRA_NOINLINE hetra_status note_call_in_process(const hetra_call *call,
 
 hetra_status hetra_call_queue_part(hetra_call *call, size_t size, hetra_stream *stream) {
   hetra_group *group = call->group;
+  assert(atomic_load(&group->submitting) && size >= sizeof *call);
   if (HETRA_LIKELY(!call->sequence)) {
     call->sequence = ++group->made;
     hetra_history_add(&group->channel.segments[group->channel.rank]->history, call->sequence,
                       &call->description);
     if (group->channel.shares_process) HETRA_TRY(note_call_in_process(call, stream));
   }
-  return queue(call, size, stream);
+  return queue_as_task(call, size, stream);
 }
 
-static hetra_status queue_in_turn(hetra_call *call, size_t size, hetra_stream *stream) {
-  HETRA_TRY(hetra_call_claim(call->group, &call->description));
-  hetra_status status = hetra_call_queue_part(call, size, stream);
-  hetra_call_unclaim(call->group);
-  return status;
-}
-
-static hetra_status follow_or_lead(hetra_call *call, size_t size, const hetra_operands *operands,
-                                   hetra_stream *stream) {
-  hetra_group *group = call->group;
-  hetra_team_worker self = {stream->team_index, stream->team_size, &call->description, operands,
-                            call->hash_options ? call->hash_options(call) : 0};
-  if (self.index > 0) return hetra_team_follow(&group->teams, &group->channel, self);
-  HETRA_TRY(hetra_team_join(&group->teams, &group->channel, self, &call->team));
-  return hetra_team_release(call->team, queue_in_turn(call, size, stream));
-}
-
-static hetra_status queue_with_team(hetra_call *call, size_t size, const hetra_operands *operands,
-                                    hetra_stream *stream) {
+// Member 0 makes the call for all, and the others work on it in their lanes.
+static HETRA_NOINLINE hetra_status submit_with_team(hetra_call *call, size_t size,
+                                                    const hetra_operands *operands,
+                                                    hetra_stream *stream) {
   // The first member to return may release the group while the others are on their way out.
   hetra_group *group = hetra_group_retain(call->group);
-  hetra_status status = follow_or_lead(call, size, operands, stream);
+  hetra_team_worker self = {stream->team_index, stream->team_size, &call->description, operands,
+                            call->hash_options ? call->hash_options(call) : 0};
+  hetra_status status = self.index > 0
+                            ? hetra_team_follow(&group->teams, &group->channel, self)
+                            : hetra_team_join(&group->teams, &group->channel, self, &call->team);
+  if (self.index == 0 && status == HETRA_OK) {
+    if ((status = hetra_call_claim(group, &call->description)) == HETRA_OK) {
+      status = hetra_call_queue_part(call, size, stream);
+      hetra_call_unclaim(group);
+    }
+    hetra_team_release(call->team, status);
+  }
   hetra_group_release(group);
   return status;
 }
 
-static hetra_status admit(hetra_call *call, size_t size, const hetra_operands *operands,
-                          hetra_stream *stream) {
-  HETRA_TRY(operands ? hetra_operands_use(operands, &stream) : hetra_stream_resolve(&stream));
-  if (!operands) HETRA_TRY(hetra_stream_admit(stream));
-  if (HETRA_UNLIKELY(stream->team_size > 1)) return queue_with_team(call, size, operands, stream);
-  return queue_in_turn(call, size, stream);
-}
-
 hetra_status hetra_call_submit(hetra_call *call, size_t size, const hetra_operands *operands,
                                hetra_stream *stream) {
-  hetra_status status = admit(call, size, operands, stream);
-  if (HETRA_UNLIKELY(call->release)) call->release(call);
+  hetra_status status =
+      operands ? hetra_operands_use(operands, &stream) : hetra_stream_resolve(&stream);
+  if (status == HETRA_OK && !operands) status = hetra_stream_admit(stream);
+  if (status == HETRA_OK && HETRA_UNLIKELY(stream->team_size > 1)) {
+    status = submit_with_team(call, size, operands, stream);
+  } else if (status == HETRA_OK &&
+             (status = hetra_call_claim(call->group, &call->description)) == HETRA_OK) {
+    status = hetra_call_queue_part(call, size, stream);
+    hetra_call_unclaim(call->group);
+  }
+  if (HETRA_UNLIKELY(call->release)) call->release(call);  // unless a task has taken that over
   return status;
 }

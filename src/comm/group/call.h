@@ -1,11 +1,11 @@
-// A collective on its way through a stream to the channel.
+// A call: one collective, on its way through a stream to the channel.
 #ifndef HETRA_COMM_GROUP_CALL_H
 #define HETRA_COMM_GROUP_CALL_H
 
 #include "comm/group/group.h"
 #include "tensor/operands.h"
 
-// The first member of each collective's own struct, which travels by value.
+// The first member of each collective's own struct, which an asynchronous stream copies.
 typedef struct hetra_call {
   hetra_group *group;
   hetra_description description;
@@ -16,7 +16,8 @@ typedef struct hetra_call {
   // Hashes the arguments that are in neither the description nor the operands, for a team's threads
   // to compare. May be NULL.
   uint64_t (*hash_options)(const struct hetra_call *call);
-  // A team may run the body in several lanes at once. It must follow from the description.
+  // A team may run the body in several lanes at once. All ranks must agree on this, so derive it
+  // from the description.
   bool is_divisible;
   bool has_more;  // it is a part, and keeps the channel for the next
   // Set by hetra_call_submit.
@@ -36,7 +37,8 @@ static inline hetra_description hetra_description_of(hetra_collective collective
                              .columns = hetra_view_row_length(view)};
 }
 
-// Queues the `size` bytes that begin with `call`. `operands` may be NULL.
+// Runs the call now if the stream is inline, and otherwise queues the `size` bytes that begin with
+// `call`. `operands` may be NULL.
 HETRA_MUST_CHECK hetra_status hetra_call_submit(hetra_call *call, size_t size,
                                                 const hetra_operands *operands,
                                                 hetra_stream *stream);
@@ -57,7 +59,7 @@ HETRA_MUST_CHECK hetra_status hetra_check_count(hetra_channel *channel, int32_t 
 // The inline stream of `device` if that is a CPU, so as not to start another; otherwise cpu:0's.
 HETRA_MUST_CHECK hetra_status hetra_host_stream(hetra_device device, hetra_stream **stream);
 
-// The body of a call that has nothing to it but agreeing.
+// The body of a barrier: one step, in which the ranks compare their descriptions.
 hetra_status hetra_call_agree(hetra_channel *channel, const hetra_call *call);
 
 #endif

@@ -11,14 +11,14 @@ typedef struct hetra_fused {
   // All that the ranks must agree on, with the algorithm as it was asked for; AUTO if sharded.
   hetra_description description;
   hetra_operands operands;
-  const hetra_view *input;    // with a MoE stage `mixed`, which has a shape but no data
+  const hetra_view *input;    // `mixed` if there is a MoE stage
   const hetra_view *output;   // may be NULL
-  hetra_moe moe;              // has no experts if there is no such stage,
-  hetra_norm norm;            // no gamma,
-  hetra_checked_quant quant;  // or no options.format
+  hetra_moe moe;              // absent if it has no experts
+  hetra_norm norm;            // absent if it has no gamma
+  hetra_checked_quant quant;  // absent if it has no options.format
   bool sharded;
   hetra_range owned;  // the input's rows that the residuals hold: all of them unless sharded
-  hetra_view mixed;
+  hetra_view mixed;   // the MoE stage's result: a shape, with no data
 } hetra_fused;
 
 // The rows that a rank owns under a sharded residual. No product here can overflow.

@@ -4,7 +4,7 @@
 
 #include "comm/group/team.h"
 
-// Where a group or a workspace keeps what joins its ranks' devices; see device/fabric.h.
+// Where a group or a workspace keeps its device communicator; see device/comm.h.
 typedef struct hetra_device_comm_slot {
   hetra_object_lock lock;
   struct hetra_device_comm *comm;
@@ -25,7 +25,7 @@ struct hetra_group {
   hetra_teams teams;
   hetra_device_comm_slot device_comm;
   hetra_channel channel;
-  // Those of the ranks' segments, once buffers.c needs them.
+  // Each local rank's shared heap, once buffers.c has needed it.
   _Atomic(struct hetra_shared_heap *) heaps[HETRA_MAX_GROUP_SIZE];
 };
 

@@ -4,6 +4,12 @@
 #include "comm/sync/health.h"
 #include "runtime/drain.h"
 
+static bool is_idle(void *context) {
+  hetra_group *group = context;
+  uint64_t ended = atomic_load(&group->work.ended);
+  return ended == atomic_load(&group->work.begun);
+}
+
 void hetra_group_begin_work(hetra_group *group) {
   hetra_group_retain(group);
   hetra_drain_begin_work(hetra_channel_timeout(&group->channel));
@@ -16,12 +22,6 @@ void hetra_group_end_work(hetra_group *group, hetra_status outcome) {
   atomic_fetch_add(&group->work.ended, 1);
   hetra_eventcount_notify(&group->work.event);
   hetra_group_release(group);
-}
-
-static bool is_idle(void *context) {
-  hetra_group *group = context;
-  uint64_t ended = atomic_load(&group->work.ended);
-  return ended == atomic_load(&group->work.begun);
 }
 
 // Work that has begun has a timeout of its own, and knows which rank is late, so let that come

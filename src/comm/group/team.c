@@ -11,27 +11,27 @@
 #define IDLE_SPIN (20 * HETRA_MICROSECOND)
 
 // Each change of state hands a member's other fields to the one who makes the next. All accesses
-// are sequentially consistent, as bells require.
+// are sequentially consistent, as event counts require.
 typedef enum member_state {
   ABSENT,
-  SEATED,     // a thread has taken this index
-  READY,      // until the leader enlists it, or it gives up
-  ENLISTED,   // a built-in member rests here
-  WORKING,    // until it is ENLISTED again
-  DISMISSED,  // until its thread has read the outcome
+  TAKEN,     // a thread has taken this index
+  READY,     // until the leader accepts it, or it gives up
+  JOINED,    // a built-in member stays so between calls
+  WORKING,   // on a lane, until it is JOINED again
+  RELEASED,  // until its thread has read the outcome
 } member_state;
 
 typedef struct member {
   alignas(HETRA_CACHE_LINE) _Atomic uint32_t state;
   hetra_team_worker worker;
-  hetra_failure *failure;  // of its lane, and once dismissed of the call
+  hetra_failure *failure;  // of its lane, and once released of the call
   hetra_team *team;
   hetra_thread thread;  // if it is built in
 } member;
 
 struct hetra_team {
   hetra_eventcount to_leader, to_followers;
-  int32_t size;  // of those enlisted, with the leader
+  int32_t size;  // of those that have joined, with the leader
   int64_t idle_spin;
   // The work in hand.
   hetra_channel *const *lanes;
@@ -54,17 +54,19 @@ static bool change(member *self, member_state from, member_state to) {
 
 // ---- Working
 
-static bool has_orders(void *self) { return atomic_load(&((member *)self)->state) > ENLISTED; }
+static bool is_assigned_or_released(void *self) {
+  return atomic_load(&((member *)self)->state) > JOINED;
+}
 
-// There is no deadline: the leader has one.
-static void serve(member *self, int64_t spin) {
+// Works on each lane that is assigned until it is released. Only the leader has a deadline.
+static void work(member *self, int64_t spin) {
   hetra_team *team = self->team;
   for (;;) {
-    hetra_wait(&team->to_followers, has_orders, self, spin, HETRA_FOREVER);
-    if (atomic_load(&self->state) == DISMISSED) return;
+    hetra_wait(&team->to_followers, is_assigned_or_released, self, spin, HETRA_FOREVER);
+    if (atomic_load(&self->state) == RELEASED) return;
     hetra_status status = team->function(team->lanes[self - team->members], team->context);
     if (status != HETRA_OK) self->failure = hetra_failure_capture(status);
-    atomic_store(&self->state, ENLISTED);
+    atomic_store(&self->state, JOINED);
     hetra_eventcount_notify(&team->to_leader);
   }
 }
@@ -76,13 +78,13 @@ static hetra_status take_failure(member *self) {
   return status;
 }
 
-static bool is_resting(void *self) { return atomic_load(&((member *)self)->state) != WORKING; }
+static bool is_idle(void *self) { return atomic_load(&((member *)self)->state) != WORKING; }
 
-// A lane ends by itself, with its deadline or the channel's failure. Only the hook is left to ask.
+// A lane ends by itself, with its deadline or the channel's failure. So this wait need only ask the
+// interrupt hook.
 static hetra_status await_lane(member *worker, hetra_channel *channel, hetra_status so_far) {
   int64_t spin = hetra_channel_spin_among(channel, channel->lanes);
-  for (; !hetra_wait(&worker->team->to_leader, is_resting, worker, spin, HETRA_WAIT_SLICE);
-       spin = 0) {
+  for (; !hetra_wait(&worker->team->to_leader, is_idle, worker, spin, HETRA_WAIT_SLICE); spin = 0) {
     if (so_far != HETRA_OK) continue;
     so_far = hetra_channel_check_interrupt(channel);
     if (so_far != HETRA_OK) so_far = hetra_channel_fail(channel, so_far);
@@ -93,7 +95,7 @@ static hetra_status await_lane(member *worker, hetra_channel *channel, hetra_sta
   return so_far;
 }
 
-// Short of memory, it makes do with fewer.
+// Returns how many lanes have a channel, which is fewer than `wanted` if memory is short.
 static int32_t open_lanes(hetra_teams *teams, const hetra_channel *channel, int64_t wanted) {
   int32_t count = 1;
   for (; count < hetra_min(wanted, HETRA_MAX_LANES); count++) {
@@ -129,6 +131,7 @@ hetra_status hetra_team_share(hetra_teams *teams, hetra_team *team, hetra_channe
   hetra_channel_begin(channel, channel->sequence, channel->call);
   if (!team || lanes == 1) return function(channel, context);
 
+  assert(lanes <= team->size && channel->lanes == 1);
   team->lanes = teams->lanes;
   team->function = function;
   team->context = context;
@@ -147,11 +150,12 @@ hetra_status hetra_team_share(hetra_teams *teams, hetra_team *team, hetra_channe
 
 // ---- The caller's own threads
 
-static bool has_gone(void *self) { return atomic_load(&((member *)self)->state) != DISMISSED; }
+static bool has_gone(void *self) { return atomic_load(&((member *)self)->state) != RELEASED; }
 
-static hetra_status take_seat(hetra_teams *teams, hetra_channel *channel, hetra_team_worker who,
-                              member **info) {
+static hetra_status take_index(hetra_teams *teams, hetra_channel *channel, hetra_team_worker who,
+                               member **taken) {
   HETRA_TRY(hetra_channel_check_open(channel));
+  assert(who.index >= 0 && who.index < who.team_size && who.team_size <= HETRA_MAX_TEAM_SIZE);
   hetra_team *team = atomic_load(&teams->callers);
   if (HETRA_UNLIKELY(!team)) {
     hetra_team *made = new_team(HETRA_MAX_TEAM_SIZE);
@@ -168,17 +172,17 @@ static hetra_status take_seat(hetra_teams *teams, hetra_channel *channel, hetra_
   // In a pool, another thread may have had this index in the call before, and be on its way out.
   member *self = &team->members[who.index];
   hetra_wait(&team->to_followers, has_gone, self, 0, HETRA_FOREVER);
-  if (!change(self, ABSENT, SEATED)) {
+  if (!change(self, ABSENT, TAKEN)) {
     return HETRA_FAIL(HETRA_ERROR_BUSY,
                       "%s was refused: another thread is member %d of rank %d's team",
                       hetra_describe(who.call).text, who.index, channel->rank);
   }
   self->worker = who;
-  *info = self;
+  *taken = self;
   return HETRA_OK;
 }
 
-static void leave_seat(member *self) {
+static void free_index(member *self) {
   atomic_store(&self->state, ABSENT);
   hetra_eventcount_notify(&self->team->to_followers);
 }
@@ -207,7 +211,7 @@ static hetra_status await_member(hetra_channel *channel, hetra_team_worker who, 
 }
 
 static bool is_ready(void *self) { return atomic_load(&((member *)self)->state) == READY; }
-static bool is_enlisted(void *self) { return !is_ready(self); }
+static bool has_joined(void *self) { return !is_ready(self); }
 
 // The name of an operand that the two do not share, or NULL.
 static const char *odd_operand(const hetra_operands *ours, const hetra_operands *theirs) {
@@ -242,12 +246,11 @@ static hetra_status compare_calls(int32_t rank, hetra_team_worker leader, hetra_
                     hetra_describe(leader.call).text);
 }
 
-static hetra_status enlist_next(hetra_team *team, hetra_channel *channel,
-                                hetra_team_worker leader) {
+static hetra_status join_next(hetra_team *team, hetra_channel *channel, hetra_team_worker leader) {
   member *next = &team->members[team->size];
   do {
     HETRA_TRY(await_member(channel, leader, team->size, &team->to_leader, is_ready, next));
-  } while (!change(next, READY, ENLISTED));
+  } while (!change(next, READY, JOINED));
   team->size++;
   hetra_status status = compare_calls(channel->rank, leader, next->worker);
   return status == HETRA_OK ? status : hetra_channel_fail(channel, status);
@@ -256,28 +259,28 @@ static hetra_status enlist_next(hetra_team *team, hetra_channel *channel,
 hetra_status hetra_team_join(hetra_teams *teams, hetra_channel *channel, hetra_team_worker leader,
                              hetra_team **team) {
   member *self;
-  HETRA_TRY(take_seat(teams, channel, leader, &self));
+  HETRA_TRY(take_index(teams, channel, leader, &self));
   for (self->team->size = 1; self->team->size < leader.team_size;) {
-    hetra_status status = enlist_next(self->team, channel, leader);
+    hetra_status status = join_next(self->team, channel, leader);
     if (status != HETRA_OK) return hetra_team_release(self->team, status);
   }
   *team = self->team;
   return HETRA_OK;
 }
 
-static void dismiss_followers(hetra_team *team, hetra_failure *failure) {
+static void release_followers(hetra_team *team, hetra_failure *failure) {
   for (int32_t i = 1; i < team->size; i++) {
     team->members[i].failure = hetra_failure_retain(failure);
-    atomic_store(&team->members[i].state, DISMISSED);
+    atomic_store(&team->members[i].state, RELEASED);
   }
   hetra_eventcount_notify(&team->to_followers);
 }
 
 hetra_status hetra_team_release(hetra_team *team, hetra_status outcome) {
   hetra_failure *failure = outcome == HETRA_OK ? NULL : hetra_failure_capture(outcome);
-  atomic_store(&team->members[0].state, DISMISSED);
-  dismiss_followers(team, failure);
-  leave_seat(&team->members[0]);
+  atomic_store(&team->members[0].state, RELEASED);
+  release_followers(team, failure);
+  free_index(&team->members[0]);
   hetra_failure_release(failure);
   return outcome;
 }
@@ -285,29 +288,29 @@ hetra_status hetra_team_release(hetra_team *team, hetra_status outcome) {
 hetra_status hetra_team_follow(hetra_teams *teams, hetra_channel *channel,
                                hetra_team_worker follower) {
   member *self;
-  HETRA_TRY(take_seat(teams, channel, follower, &self));
+  HETRA_TRY(take_index(teams, channel, follower, &self));
   hetra_team *team = self->team;
   atomic_store(&self->state, READY);
   hetra_eventcount_notify(&team->to_leader);
-  hetra_status status = await_member(channel, follower, 0, &team->to_followers, is_enlisted, self);
-  // Once enlisted it must stay, whatever it has seen meanwhile.
-  if (status == HETRA_OK || !change(self, READY, SEATED)) {
-    serve(self, hetra_channel_spin_among(channel, follower.team_size));
+  hetra_status status = await_member(channel, follower, 0, &team->to_followers, has_joined, self);
+  // Once it has joined it must stay, whatever it has seen meanwhile.
+  if (status == HETRA_OK || !change(self, READY, TAKEN)) {
+    work(self, hetra_channel_spin_among(channel, follower.team_size));
     status = take_failure(self);
   }
-  leave_seat(self);
+  free_index(self);
   return status;
 }
 
 // ---- The built-in team
 
 static void *run_member(void *self) {
-  serve(self, ((member *)self)->team->idle_spin);
+  work(self, ((member *)self)->team->idle_spin);
   return NULL;
 }
 
-static void disband(hetra_team *team) {
-  dismiss_followers(team, NULL);
+static void stop_team(hetra_team *team) {
+  release_followers(team, NULL);
   for (int32_t i = 1; i < team->size; i++) hetra_thread_join(team->members[i].thread);
   hetra_heap_free(team);
 }
@@ -321,7 +324,7 @@ hetra_status hetra_team_start(hetra_teams *teams, hetra_channel *channel, int32_
   hetra_status status = HETRA_OK;
   for (team->size = 1; team->size < size; team->size++) {
     member *next = &team->members[team->size];
-    atomic_init(&next->state, ENLISTED);
+    atomic_init(&next->state, JOINED);
     status = hetra_thread_start("hetra-team", run_member, next, &next->thread);
     if (status != HETRA_OK) break;
   }
@@ -329,14 +332,14 @@ hetra_status hetra_team_start(hetra_teams *teams, hetra_channel *channel, int32_
     status = HETRA_FAIL(HETRA_ERROR_INVALID_STATE, "rank %d has started its team already",
                         channel->rank);
   }
-  if (status != HETRA_OK) disband(team);
+  if (status != HETRA_OK) stop_team(team);
   return status;
 }
 
 void hetra_teams_destroy(hetra_teams *teams, const hetra_channel *channel) {
   hetra_team *built_in = atomic_load(&teams->built_in);
   if (built_in && !hetra_channel_is_inherited(channel)) {
-    disband(built_in);
+    stop_team(built_in);
   } else {
     hetra_heap_free(built_in);  // its threads stayed in the parent
   }

@@ -1,5 +1,5 @@
 // The threads of a rank that share a call. Member 0 leads: it alone submits the call, and when its
-// turn comes it hands the other lanes to the members that it has enlisted.
+// turn comes it hands the other lanes to the members that have joined.
 #ifndef HETRA_COMM_GROUP_TEAM_H
 #define HETRA_COMM_GROUP_TEAM_H
 
@@ -16,7 +16,7 @@ typedef struct hetra_teams {
 
 void hetra_teams_destroy(hetra_teams *teams, const hetra_channel *channel);
 
-// Who a caller's thread is, and what it has come for.
+// One of the caller's threads: its place in the team, and the call as it made it.
 typedef struct hetra_team_worker {
   int32_t index, team_size;
   const hetra_description *call;
@@ -24,13 +24,14 @@ typedef struct hetra_team_worker {
   uint64_t options_hash;
 } hetra_team_worker;
 
-// For member 0: waits for the others and enlists them. After success, dismiss them with the call's
-// outcome, which that returns.
+// For member 0: waits for the others to join. After success, release them with the call's outcome,
+// which hetra_team_release returns.
 HETRA_MUST_CHECK hetra_status hetra_team_join(hetra_teams *teams, hetra_channel *channel,
                                               hetra_team_worker leader, hetra_team **team);
 hetra_status hetra_team_release(hetra_team *team, hetra_status outcome);
 
-// For the other members: does the leader's bidding, and returns the call's outcome.
+// For the other members: works on the lane that the leader assigns, if any, and returns the call's
+// outcome.
 HETRA_MUST_CHECK hetra_status hetra_team_follow(hetra_teams *teams, hetra_channel *channel,
                                                 hetra_team_worker follower);
 

@@ -1,15 +1,14 @@
-// The channel: the shared memory through which ranks move in lock step. bridge.h has how those on
-// other hosts come to appear in it.
+// The channel: the shared memory through which ranks move in lock step. sync/step.h takes the
+// steps, and net/proxy.h makes the ranks of other hosts appear in it.
 //
 // Each rank owns a segment with two slots, each with a flag. In step n a rank fills its slot n % 2,
 // posts n in that slot's flag, waits for everyone's flag, and reads their slots. No one can be
 // reading the slot that it fills next: each peer finished with step n - 1 before it posted n.
 //
-// Two ranks do better: each fills the slot that it has just read, so two slots pass back and forth.
-// A line then crosses between the cores once a step, where a fixed owner would fetch it back too.
+// Two ranks swap slots instead: each fills the one that it has just read (see cpu/two_ranks.h).
 // That is why a rank may not look at its own slot once it has posted.
 //
-// One thread at a time takes steps. Any thread may call the functions of health.h.
+// One thread at a time takes steps. Any thread may call the functions of sync/health.h.
 //
 // tests/model restates this protocol for a model checker: change the two together.
 #ifndef HETRA_COMM_SHM_CHANNEL_H
@@ -36,7 +35,7 @@
 
 typedef struct hetra_flag {
   alignas(HETRA_CACHE_LINE) _Atomic uint32_t step;
-  hetra_entry call;  // that last began in this slot
+  hetra_entry call;  // the last one whose first step used this slot
   int64_t note;      // a few more bytes for the step to publish, to this host alone
 } hetra_flag;
 
@@ -81,7 +80,7 @@ typedef struct hetra_segment {
   hetra_inbox inbox;
 } hetra_segment;
 
-// The segments that stand in for ranks on other hosts follow their agent's own.
+// The shadow segments of the remote ranks that a rank is the proxy for follow its own.
 static inline hetra_segment *hetra_shadow_segments(hetra_segment *own) { return own + 1; }
 
 typedef struct hetra_channel_options {
@@ -89,7 +88,7 @@ typedef struct hetra_channel_options {
   bool (*interrupt)(void *context);
   void *interrupt_context;
   int32_t numa_node;       // negative: the caller's
-  bool fails_with_parent;  // already while it forms
+  bool fails_with_parent;  // already during the bootstrap
 } hetra_channel_options;
 
 typedef struct hetra_channel {
@@ -105,11 +104,11 @@ typedef struct hetra_channel {
   int32_t lane, lanes;
 
   hetra_channel_options options;
-  _Atomic int64_t *timeout;  // the own_timeout of this channel, its first lane or its guardian
+  _Atomic int64_t *timeout;  // the own_timeout of this channel, its first lane or its parent
   hetra_control_block *control;
-  struct hetra_proxy *proxy;  // to the ranks on other hosts, or NULL if there are none
+  struct hetra_proxy *proxy;  // NULL if all ranks are on this host
   hetra_segment *segments[HETRA_MAX_GROUP_SIZE];
-  // Each rank's index among the neighbours, or a negative number if it is on another host.
+  // Each rank's index in `local_ranks`, or a negative number if it is on another host.
   int16_t local_index[HETRA_MAX_GROUP_SIZE];
   uint64_t host_id;
   // The ranks on this host, this one included, and what is known of each.
@@ -120,7 +119,7 @@ typedef struct hetra_channel {
   // A channel of the same ranks whose failures and departures are this one's too, or NULL.
   const struct hetra_channel *parent;
 
-  // The other lanes' channels borrow what is above, and lack the rest.
+  // The other lanes' channels are copies of what is above, and lack the rest.
   int own_liveness_pipe;
   _Atomic int64_t own_timeout;
   _Atomic(struct hetra_endpoint *) endpoint;  // for messages; NULL until the first
@@ -134,6 +133,7 @@ static inline int64_t hetra_channel_timeout(const hetra_channel *channel) {
 // Begins a call, which must then take at least one step. `call` must last until it ends.
 static inline void hetra_channel_begin(hetra_channel *channel, uint64_t sequence,
                                        const hetra_description *call) {
+  assert(sequence > 0 && sequence >= channel->sequence);
   channel->sequence = sequence;
   channel->call = call;
   channel->opening = true;
@@ -153,6 +153,7 @@ static inline bool hetra_channel_swaps_slots(const hetra_channel *channel) {
 }
 
 static inline hetra_lane *hetra_channel_lane(const hetra_channel *channel, uint32_t rank) {
+  assert(rank < (uint32_t)channel->size && channel->lane < HETRA_MAX_LANES);
   return &channel->segments[rank]->lanes[channel->lane];
 }
 
@@ -168,7 +169,8 @@ static inline uint64_t hetra_channel_last_call(const hetra_channel *channel, int
   return even > odd ? even : odd;
 }
 
-// For the next post. Peers find it in hetra_channel_flag once they have waited for that step.
+// Sets the note of the next post. Peers find it in hetra_channel_flag once they have waited for
+// that step.
 static inline void hetra_channel_set_note(hetra_channel *channel, int64_t note) {
   hetra_channel_lane(channel, (uint32_t)channel->rank)->flags[(channel->step + 1) % 2].note = note;
 }
@@ -186,6 +188,7 @@ static inline char *hetra_channel_outbox(const hetra_channel *channel) {
 
 // What a peer posted in the step that this rank has just waited for.
 static inline char *hetra_channel_inbox(const hetra_channel *channel, int32_t peer) {
+  assert(peer != channel->rank && channel->arrived == channel->size);
   return hetra_channel_slot(channel, peer, channel->step);
 }
 

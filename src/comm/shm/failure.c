@@ -32,10 +32,11 @@ static bool has_reporter(void *reporter) { return atomic_load((_Atomic uint32_t 
 
 // A rank writes its own record whole before it claims the group's, so dying in between is harmless.
 static void record(hetra_channel *channel, int which, hetra_status status, const char *text) {
+  assert(status != HETRA_OK && !hetra_channel_is_inherited(channel));
   hetra_failure_record *own = &channel->segments[channel->rank]->failures[which];
   _Atomic uint32_t *reporter = &channel->control->reporters[which];
   if (atomic_flag_test_and_set(&own->is_taken)) {
-    // Another thread may be halfway. Peers must know before our caller rewrites what it has lent.
+    // Another thread may be halfway. Peers must know before our caller rewrites a zero-copy input.
     hetra_wait(&channel->control->event, has_reporter, (void *)reporter, 0, 10 * HETRA_SECOND);
     return;
   }

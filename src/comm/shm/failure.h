@@ -25,7 +25,7 @@ HETRA_MUST_CHECK hetra_status hetra_channel_failure_of_messages(const hetra_chan
 // One of the group's HETRA_FAILURE_RECORDS, or NULL.
 const hetra_failure_record *hetra_channel_failure_record(const hetra_channel *channel, int which);
 
-// Offers a failure to this host alone.
+// Records a failure on this host alone, unless there is an earlier one.
 void hetra_channel_record_failure(hetra_channel *channel, hetra_status status, const char *text);
 
 #endif

@@ -29,19 +29,19 @@ typedef struct hetra_inbox {
   // room.
   alignas(HETRA_CACHE_LINE) _Atomic uint64_t reserved, known_freed;
   alignas(HETRA_CACHE_LINE) _Atomic uint64_t freed;
-  _Atomic uint64_t blocked;  // a bit for each writer that waits for room, by its place on the host
+  _Atomic uint64_t blocked;  // a bit for each writer that waits for room, by its local index
 
-  // The owner's threads that wait for a request sleep on the first bell, and its progress thread on
-  // the second. That one is rung only while requests are pending and no thread waits for any.
+  // The owner's threads that wait for a request sleep on `waiters`, and its progress thread on
+  // `background`, which is notified only while requests are pending and no thread waits for any.
   alignas(HETRA_CACHE_LINE) hetra_eventcount waiters, background;
   atomic_bool is_unattended;
-  atomic_bool is_signalled;  // there is news other than a packet here
+  atomic_bool is_signalled;  // something other than a packet here needs the owner
 
   hetra_inbox_slot slots[HETRA_INBOX_SLOTS];
   char bytes[HETRA_INBOX_BYTES];
 } hetra_inbox;
 
-// Tells the owner of news other than a packet here.
+// Wakes the owner for something other than a packet here, such as one from another host.
 void hetra_inbox_signal(hetra_inbox *inbox);
 
 // Writes a packet whose payload is the elements of `data` from `first` on. If there is no room it

@@ -6,6 +6,7 @@
 #include "hetra/trace.h"
 
 hetra_status hetra_channel_fail(hetra_channel *channel, hetra_status status) {
+  assert(status != HETRA_OK);
   if (hetra_channel_is_inherited(channel)) return status;
   if (status == HETRA_ERROR_TIMEOUT && !hetra_channel_failure_record(channel, HETRA_FIRST_FAILURE))
     hetra_channel_append_history(channel);
@@ -45,18 +46,18 @@ hetra_status hetra_channel_check_deaths(const hetra_channel *channel, hetra_rank
   int32_t count = channel->local_size;
   for (int32_t i = 0; i < count; i++) liveness_pipes[i] = -1;
   for (int32_t i = 0; i < members.count; i++) {
-    int32_t place = channel->local_index[member_at(members, i)];
-    if (place >= 0) liveness_pipes[place] = channel->liveness_pipes[place];
+    int32_t index = channel->local_index[member_at(members, i)];
+    if (index >= 0) liveness_pipes[index] = channel->liveness_pipes[index];
   }
-  for (int32_t place; (place = hetra_poll(liveness_pipes, count, 0)) >= 0;
-       liveness_pipes[place] = -1) {
-    if (hetra_channel_has_left(channel, channel->local_ranks[place])) continue;
+  for (int32_t index; (index = hetra_poll(liveness_pipes, count, 0)) >= 0;
+       liveness_pipes[index] = -1) {
+    if (hetra_channel_has_left(channel, channel->local_ranks[index])) continue;
     return HETRA_FAIL(
         HETRA_ERROR_PEER_DIED,
         "rank %d died: its process, %d, ended or called exec without leaving the group",
-        channel->local_ranks[place], channel->peer_table.processes[place].id);
+        channel->local_ranks[index], channel->peer_table.processes[index].id);
   }
-  // Neighbours too: one whom the transport has lost may still be waiting for the group to form.
+  // Local ranks too: one that the transport has lost may still be waiting in the bootstrap.
   for (int32_t i = 0; channel->proxy && i < members.count; i++) {
     int32_t rank = member_at(members, i);
     if (hetra_channel_has_left(channel, rank)) continue;
@@ -126,8 +127,8 @@ hetra_status hetra_channel_check_thread(const hetra_channel *channel) {
 }
 
 void hetra_channel_note_awaited(const hetra_channel *channel, int32_t rank) {
-  int32_t place = channel->local_index[rank];
-  if (rank == channel->rank || place < 0 || channel->liveness_pipes[place] >= 0) return;
+  int32_t index = channel->local_index[rank];
+  if (rank == channel->rank || index < 0 || channel->liveness_pipes[index] >= 0) return;
   hetra_note_awaited_thread(
       atomic_load_explicit(&channel->segments[rank]->caller, memory_order_relaxed));
 }
@@ -137,8 +138,8 @@ static bool has_posted(const hetra_channel *channel, int32_t rank) {
          atomic_load(&hetra_channel_flag(channel, rank)->step) == channel->step;
 }
 
-// An agent that stalls after it has posted holds up the news of its wards, who are not to blame.
-static bool holds_up_news(const hetra_channel *channel, int32_t proxy_rank) {
+// A stalled proxy delays the flags of the remote ranks that it receives for. Blame the proxy.
+static bool delays_remote_flags(const hetra_channel *channel, int32_t proxy_rank) {
   for (int32_t remote = 0; remote < channel->size; remote++) {
     if (hetra_channel_is_local(channel, remote) ||
         hetra_proxy_rank_of(channel, remote) != proxy_rank || has_posted(channel, remote))
@@ -151,7 +152,8 @@ static bool holds_up_news(const hetra_channel *channel, int32_t proxy_rank) {
 }
 
 static bool is_missing(const hetra_channel *channel, int32_t rank) {
-  return !has_posted(channel, rank) || (rank != channel->rank && holds_up_news(channel, rank));
+  return !has_posted(channel, rank) ||
+         (rank != channel->rank && delays_remote_flags(channel, rank));
 }
 
 hetra_status hetra_channel_describe_timeout(const hetra_channel *channel, int64_t timeout) {
@@ -168,7 +170,7 @@ hetra_status hetra_channel_describe_timeout(const hetra_channel *channel, int64_
   for (int32_t rank = 0; rank < channel->size; rank++) {
     if (!hetra_channel_is_local(channel, rank) &&
         is_missing(channel, hetra_proxy_rank_of(channel, rank))) {
-      caveat = " (or later, for remote ranks whose news passes through a late one)";
+      caveat = " (or later, for remote ranks whose proxy on this host is late)";
     } else if (is_missing(channel, rank)) {
       hetra_append(late, sizeof late, "%s%d", *late ? ", " : "", rank);
     }

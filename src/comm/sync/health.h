@@ -15,7 +15,7 @@ static inline hetra_ranks hetra_all_ranks(const hetra_channel *channel) {
   return (hetra_ranks){NULL, channel->size};
 }
 
-// Offers `status`, with this thread's message, as the group's failure. Returns whichever was first.
+// Fails the group with `status` and this thread's message. Returns the group's first failure.
 hetra_status hetra_channel_fail(hetra_channel *channel, hetra_status status);
 
 void hetra_channel_leave(hetra_channel *channel);
@@ -29,17 +29,19 @@ void hetra_channel_note_awaited(const hetra_channel *channel, int32_t rank);
 // Whether a collective could still succeed. A rank that has gone fails the group.
 HETRA_MUST_CHECK hetra_status hetra_channel_status(hetra_channel *channel);
 
-// The rest only return a status and set this thread's message.
+// ---- Checks, which set this thread's message but do not fail the group
 
-// Fail if this process is no longer a member; if so, or the group has failed; and if so, or the
-// group has failed by anything but a departure. No system call.
+// Fails if this rank has left, or this process is a forked child of it.
 HETRA_MUST_CHECK hetra_status hetra_channel_check_rank(const hetra_channel *channel);
+// Like hetra_channel_check_rank, and fails if the group has failed.
 HETRA_MUST_CHECK hetra_status hetra_channel_check_open(const hetra_channel *channel);
+// Like hetra_channel_check_open, but a peer's departure does not count.
 HETRA_MUST_CHECK hetra_status hetra_channel_check_messages(const hetra_channel *channel);
 
-// Fail if one of the members has died; and has died or left.
+// Fails if one of the members has died.
 HETRA_MUST_CHECK hetra_status hetra_channel_check_deaths(const hetra_channel *channel,
                                                          hetra_ranks members);
+// Fails if one of the members has died or left.
 HETRA_MUST_CHECK hetra_status hetra_channel_check_members(const hetra_channel *channel,
                                                           hetra_ranks members);
 HETRA_MUST_CHECK hetra_status hetra_channel_check_interrupt(const hetra_channel *channel);
@@ -53,7 +55,7 @@ HETRA_COLD void hetra_channel_append_history(const hetra_channel *channel);
 // Fails if the channel has a transport that this thread may not use.
 HETRA_MUST_CHECK hetra_status hetra_channel_check_thread(const hetra_channel *channel);
 
-// For the thread that is taking a step.
+// Each words the failure of the current step, for the thread that is taking it.
 HETRA_COLD hetra_status hetra_channel_describe_timeout(const hetra_channel *channel,
                                                        int64_t timeout);
 HETRA_COLD hetra_status hetra_channel_describe_mismatch(const hetra_channel *channel);

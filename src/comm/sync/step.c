@@ -43,6 +43,7 @@ void hetra_channel_publish_remote(hetra_channel *channel, int32_t peer, int64_t 
 }
 
 void hetra_channel_post(hetra_channel *channel) {
+  assert(channel->call && !hetra_channel_is_inherited(channel));
   channel->step++;
   channel->arrived = 0;
   hetra_flag *flag = hetra_channel_flag(channel, channel->rank);
@@ -96,7 +97,8 @@ static hetra_status wait_for_peers(void *argument) {
   return all_arrived(channel) ? HETRA_OK : wait_slowly(channel, timeout, woken ? 0 : slice);
 }
 
-// Nothing would move this rank's own bytes once the call has returned.
+// A step across hosts is over only when this rank's own bytes have left too, since nothing would
+// move them once the call has returned.
 static bool has_crossed(void *context) {
   hetra_channel *channel = context;
   return all_arrived(channel) && hetra_proxy_slow_receiver(channel->proxy) < 0;
@@ -118,7 +120,7 @@ static HETRA_COLD hetra_status check_crossing(hetra_channel *channel, int64_t ti
   if (status == HETRA_OK) status = hetra_channel_failure(channel);
   int64_t now = hetra_awake_time();
   if (status != HETRA_OK) {
-    // News of a rank that finished this step and then failed or left can overtake the step.
+    // The notice from a rank that finished this step and then failed or left can overtake the step.
     if (!*troubled_at) *troubled_at = now;
     if (!is_settled(channel) || now >= *troubled_at + LAST_CHANCE) return status;
   }

@@ -89,8 +89,8 @@ hetra_description_text hetra_describe(const hetra_description *call) {
       break;
     default: break;
   }
-  static const char *const ways[] = {"", " on a device, staged", " on a device, by peer memory",
-                                     " on a device, by a transport"};
-  APPEND("%s", ways[hetra_method_of(call)]);
+  static const char *const methods[] = {"", " on a device, staged", " on a device, by peer memory",
+                                        " on a device, by a transport"};
+  APPEND("%s", methods[hetra_method_of(call)]);
   return call->collective == HETRA_COLLECTIVE_ALL_REDUCE ? with_stages(out, call) : out;
 }

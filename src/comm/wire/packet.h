@@ -1,4 +1,4 @@
-// Packets: what two ranks say to each other to pass a message. protocol.c has their order.
+// Packets: what two ranks say to each other to pass a message. p2p/protocol.c has their order.
 #ifndef HETRA_COMM_WIRE_PACKET_H
 #define HETRA_COMM_WIRE_PACKET_H
 
