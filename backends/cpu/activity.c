@@ -5,7 +5,7 @@
 
 #define PERIOD (100 * HETRA_MILLISECOND)
 
-// Time is cut into periods from the first question on.
+// Time is cut into periods from the first call of hetra_cpu_device_utilization on.
 typedef struct meter {
   alignas(HETRA_CACHE_LINE) hetra_lock lock;
   int64_t running;                     // tasks being timed just now
@@ -13,54 +13,54 @@ typedef struct meter {
   int64_t busy, busy_before;           // in this period and the last
 } meter;
 
-HETRA_THREAD_LOCAL hetra_actor hetra_this_actor;
+HETRA_THREAD_LOCAL hetra_thread_activity hetra_this_activity;
 _Atomic uint64_t hetra_timed_devices;
 
 static meter meters[HETRA_MAX_DEVICES];
-static hetra_lock actors_lock;
-static hetra_actor *actors;
+static hetra_lock threads_lock;
+static hetra_thread_activity *threads;
 
-// The parent's work is not the child's, which has yet to ask.
+// A forked child drops its parent's figures, and times nothing until it is asked.
 static void start_afresh(void) {
   atomic_store(&hetra_timed_devices, 0);
   memset(meters, 0, sizeof meters);
-  hetra_this_actor.next = NULL;
-  actors = hetra_this_actor.is_listed ? &hetra_this_actor : NULL;
+  hetra_this_activity.next = NULL;
+  threads = hetra_this_activity.is_listed ? &hetra_this_activity : NULL;
 }
 
-static hetra_fork_hook fork_hook = {HETRA_FORK_BACKEND, &actors_lock, .in_child = start_afresh};
+static hetra_fork_hook fork_hook = {HETRA_FORK_BACKEND, &threads_lock, .in_child = start_afresh};
 
-static void lock_actors(void) {
+static void lock_threads(void) {
   hetra_fork_register(&fork_hook);
-  hetra_lock_acquire(&actors_lock);
+  hetra_lock_acquire(&threads_lock);
 }
 
 static void unlist_thread(void) {
-  lock_actors();
-  hetra_actor **link = &actors;
-  while (*link != &hetra_this_actor) link = &(*link)->next;
-  *link = hetra_this_actor.next;
-  hetra_this_actor.is_listed = false;
-  hetra_lock_release(&actors_lock);
+  lock_threads();
+  hetra_thread_activity **link = &threads;
+  while (*link != &hetra_this_activity) link = &(*link)->next;
+  *link = hetra_this_activity.next;
+  hetra_this_activity.is_listed = false;
+  hetra_lock_release(&threads_lock);
 }
 
 void hetra_activity_list_thread(void) {
   // A thread that could not be unlisted would leave a dangling entry.
-  if (hetra_thread_on_exit(&hetra_this_actor.on_exit, unlist_thread) != HETRA_OK) return;
-  lock_actors();
-  hetra_this_actor.next = actors;
-  hetra_this_actor.is_listed = true;
-  actors = &hetra_this_actor;
-  hetra_lock_release(&actors_lock);
+  if (hetra_thread_on_exit(&hetra_this_activity.on_exit, unlist_thread) != HETRA_OK) return;
+  lock_threads();
+  hetra_this_activity.next = threads;
+  hetra_this_activity.is_listed = true;
+  threads = &hetra_this_activity;
+  hetra_lock_release(&threads_lock);
 }
 
 static bool has_untimed_work(int32_t device) {
   uint64_t untimed = 0;
-  lock_actors();
-  for (hetra_actor *actor = actors; actor; actor = actor->next) {
-    untimed |= atomic_load_explicit(&actor->untimed, memory_order_relaxed);
+  lock_threads();
+  for (hetra_thread_activity *thread = threads; thread; thread = thread->next) {
+    untimed |= atomic_load_explicit(&thread->untimed, memory_order_relaxed);
   }
-  hetra_lock_release(&actors_lock);
+  hetra_lock_release(&threads_lock);
   return untimed >> device & 1;
 }
 
@@ -85,6 +85,7 @@ static meter *open_meter(int32_t device) {
 static void count_running(int32_t device, int64_t change) {
   meter *m = open_meter(device);
   m->running += change;
+  assert(m->running >= 0);
   hetra_lock_release(&m->lock);
 }
 

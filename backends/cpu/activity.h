@@ -9,15 +9,16 @@
 #include "base/os/thread.h"
 #include "hetra/stream.h"
 
-// Both masks have a bit for each device. They order nothing, so they are relaxed throughout.
-typedef struct hetra_actor {
+// One thread's work. `untimed` and hetra_timed_devices have a bit for each device. They order
+// nothing, so they are relaxed throughout.
+typedef struct hetra_thread_activity {
   _Atomic uint64_t untimed;  // the work that this thread began before it was being timed
   bool is_listed;
-  struct hetra_actor *next;
+  struct hetra_thread_activity *next;
   hetra_thread_exit on_exit;
-} hetra_actor;
+} hetra_thread_activity;
 
-extern HETRA_THREAD_LOCAL hetra_actor hetra_this_actor;
+extern HETRA_THREAD_LOCAL hetra_thread_activity hetra_this_activity;
 extern __attribute__((visibility("hidden"))) _Atomic uint64_t hetra_timed_devices;
 
 static inline bool hetra_activity_is_timed(int32_t device) {
@@ -34,8 +35,8 @@ HETRA_INLINE hetra_status hetra_activity_run(int32_t device, hetra_host_function
   if (HETRA_UNLIKELY(hetra_activity_is_timed(device))) {
     return hetra_activity_run_timed(device, function, argument);
   }
-  if (HETRA_UNLIKELY(!hetra_this_actor.is_listed)) hetra_activity_list_thread();
-  _Atomic uint64_t *untimed = &hetra_this_actor.untimed;
+  if (HETRA_UNLIKELY(!hetra_this_activity.is_listed)) hetra_activity_list_thread();
+  _Atomic uint64_t *untimed = &hetra_this_activity.untimed;
   uint64_t outer = atomic_load_explicit(untimed, memory_order_relaxed);
   atomic_store_explicit(untimed, outer | UINT64_C(1) << device, memory_order_relaxed);
   hetra_status status = hetra_call_user(function, argument);

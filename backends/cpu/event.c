@@ -6,11 +6,11 @@
 #include "cpu/stream.h"
 #include "hetra/backend.h"
 
-// An event is a pointer to its newest marker. Whoever binds to a version takes a reference to that.
-// An interprocess event keeps its versions in shared memory instead.
+// An event is a pointer to its newest completion. Whoever binds to a version takes a reference to
+// that. An interprocess event keeps its versions in shared memory instead.
 typedef struct cpu_event {
   hetra_object_lock lock;
-  hetra_marker *newest;
+  hetra_completion *newest;
   hetra_shared_event *shared;
   bool blocking;
 } cpu_event;
@@ -60,32 +60,32 @@ hetra_status hetra_cpu_event_import(int32_t device, const void *bytes, void **ev
 }
 
 static void lock(cpu_event *event) {
-  // A marker that a fork caught being replaced cannot even be released.
-  if (!hetra_object_lock_acquire(&event->lock)) event->newest = hetra_marker_lost();
+  // A completion that a fork caught being replaced cannot even be released.
+  if (!hetra_object_lock_acquire(&event->lock)) event->newest = hetra_completion_lost();
 }
 
 void hetra_cpu_event_destroy(void *handle) {
   cpu_event *event = handle;
   lock(event);
-  hetra_marker_release(event->newest);
+  hetra_completion_release(event->newest);
   hetra_shared_event_release(event->shared);
   hetra_heap_free(event);
 }
 
 hetra_status hetra_cpu_event_record(void *handle, void *stream) {
   cpu_event *event = handle;
-  if (event->shared) return hetra_cpu_stream_mark_shared(stream, event->shared);
+  if (event->shared) return hetra_cpu_stream_record_shared(stream, event->shared);
   lock(event);
-  hetra_status status = hetra_cpu_stream_mark(stream, &event->newest);
+  hetra_status status = hetra_cpu_stream_record(stream, &event->newest);
   hetra_object_lock_release(&event->lock);
   return status;
 }
 
-static hetra_marker *take_newest(cpu_event *event) {
+static hetra_completion *take_newest(cpu_event *event) {
   lock(event);
-  hetra_marker *marker = hetra_marker_retain(event->newest);
+  hetra_completion *completion = hetra_completion_retain(event->newest);
   hetra_object_lock_release(&event->lock);
-  return marker;
+  return completion;
 }
 
 static hetra_status query_shared(hetra_shared_event *shared, bool *done) {
@@ -100,7 +100,7 @@ hetra_status hetra_cpu_event_query(void *handle, bool *done) {
   cpu_event *event = handle;
   if (event->shared) return query_shared(event->shared, done);
   lock(event);
-  hetra_status status = hetra_marker_query(event->newest, done);
+  hetra_status status = hetra_completion_query(event->newest, done);
   hetra_object_lock_release(&event->lock);
   return status;
 }
@@ -113,27 +113,28 @@ hetra_status hetra_cpu_event_synchronize(void *handle) {
     hetra_shared_event_wait(event->shared, version, spin);
     return hetra_shared_event_outcome(event->shared, version);
   }
-  hetra_marker *marker = take_newest(event);
-  hetra_status status = hetra_marker_wait(marker, spin);
-  hetra_marker_release(marker);
+  hetra_completion *completion = take_newest(event);
+  hetra_status status = hetra_completion_wait(completion, spin);
+  hetra_completion_release(completion);
   return status;
 }
 
 hetra_status hetra_cpu_stream_wait_event(void *stream, void *handle) {
   cpu_event *event = handle;
-  hetra_marker *marker = event->shared ? hetra_marker_of_shared(event->shared) : take_newest(event);
-  if (!marker) return HETRA_ERROR_OUT_OF_MEMORY;
-  hetra_status status = hetra_cpu_stream_wait(stream, marker);
-  hetra_marker_release(marker);
+  hetra_completion *completion =
+      event->shared ? hetra_completion_of_shared(event->shared) : take_newest(event);
+  if (!completion) return HETRA_ERROR_OUT_OF_MEMORY;
+  hetra_status status = hetra_cpu_stream_wait(stream, completion);
+  hetra_completion_release(completion);
   return status;
 }
 
 static hetra_status time_of(cpu_event *event, int64_t *time) {
-  hetra_marker *marker = take_newest(event);
+  hetra_completion *completion = take_newest(event);
   // The core saw it finished, so this waits only if another thread has just recorded it again.
-  hetra_status status = hetra_marker_wait(marker, 0);
-  *time = hetra_marker_time(marker);
-  hetra_marker_release(marker);
+  hetra_status status = hetra_completion_wait(completion, 0);
+  *time = hetra_completion_time(completion);
+  hetra_completion_release(completion);
   return status;
 }
 

@@ -16,6 +16,7 @@ static void rows_of(const hetra_view *view, hetra_rows *rows) {
 // Fills `sources` with a row of each term, and returns how many there are.
 static int32_t terms_of_row(const hetra_kernel *kernel, const hetra_rows *input, int64_t row,
                             hetra_strip *sources) {
+  assert(kernel->term_count <= HETRA_MAX_TERMS);
   int64_t size = input->element_size;
   sources[0] = hetra_rows_strip(input, row, 0);
   for (int32_t i = 0; i < kernel->term_count; i++) {
@@ -56,6 +57,7 @@ static void quantize(const hetra_isa *isa, const hetra_kernel *kernel) {
 
 static void normalize(const hetra_isa *isa, const hetra_kernel *kernel) {
   const hetra_norm_operands *views = &kernel->norm;
+  assert(views->input && views->gamma);
   hetra_rows input, residual, gamma, sum, norm, total;
   rows_of(views->input, &input);
   rows_of(views->residual_in, &residual);

@@ -57,7 +57,7 @@ static hetra_lock list_lock;
 static hetra_queue *newest;
 static uint64_t queues_made;
 
-static HETRA_THREAD_LOCAL hetra_queue *served;  // by this thread
+static HETRA_THREAD_LOCAL hetra_queue *served;  // the queue whose worker this thread is, or NULL
 
 // ---- Forking
 
@@ -118,6 +118,7 @@ static void release(hetra_queue *queue) {
   }
   hetra_lock_release(&list_lock);
   if (!last) return;
+  assert(queue->owners == 0 && queue->completed == queue->submitted);
   free_chunks(queue->head);
   free_chunks(queue->spares);
   free_chunks(queue->inherited);
@@ -159,6 +160,7 @@ static bool is_idle(hetra_queue *queue) {
 
 void hetra_queue_destroy(hetra_queue *queue) {
   lock_list();
+  assert(queue->owners > 0);
   bool last = --queue->owners == 0;
   hetra_lock_release(&list_lock);
   if (!last) return;
@@ -188,6 +190,7 @@ static bool run(hetra_queue *queue, record *task) {
 
 static void recycle_head(hetra_queue *queue) {
   chunk *used = queue->head;
+  assert(used->next);
   hetra_lock_acquire(&queue->lock);
   queue->head = used->next;
   used->next = queue->spares;
@@ -200,7 +203,7 @@ typedef struct worker_state {
   uint64_t done;
 } worker_state;
 
-static bool has_news(void *context) {
+static bool has_work_or_is_closed(void *context) {
   worker_state *state = context;
   return atomic_load(&state->queue->submitted) != state->done || atomic_load(&state->queue->closed);
 }
@@ -214,7 +217,7 @@ static hetra_status serve(void *argument) {
   // A lent worker may sleep in a driver, where it would be taken for a busy one.
   if (!queue->is_lent) hetra_worker_begin();
   for (size_t offset = 0;;) {
-    hetra_wait(&queue->work, has_news, &state, hetra_local_spin(), HETRA_FOREVER);
+    hetra_wait(&queue->work, has_work_or_is_closed, &state, hetra_local_spin(), HETRA_FOREVER);
     uint64_t submitted = atomic_load(&queue->submitted);
     if (state.done == submitted) break;
     while (state.done < submitted) {
@@ -224,6 +227,7 @@ static hetra_status serve(void *argument) {
       }
       record *task = (record *)(queue->head->bytes + offset);
       offset += task->size;
+      assert(task->size > 0 && offset + sizeof(record) <= CHUNK_BYTES);
       if (!run(queue, task)) return HETRA_OK;
       atomic_store(&queue->completed, ++state.done);
       hetra_eventcount_notify(&queue->progress);
@@ -373,9 +377,9 @@ hetra_status hetra_queue_synchronize_all(int32_t device) {
   hetra_queue *queue;
   for (uint64_t limit = UINT64_MAX; (queue = next_below(device, limit)); release(queue)) {
     limit = queue->number;
-    // One that this process has never used has no failure of this process's to report.
+    // An inherited queue that this process has never used has only its parent's failure.
     if (!atomic_load(&queue->submitted)) continue;
-    // The last failure, since that is the one whose message stands.
+    // Returns the last failure, because this thread's message is that one's.
     hetra_status status = hetra_queue_synchronize(queue);
     if (status != HETRA_OK) result = status;
   }

@@ -1,4 +1,5 @@
-// An asynchronous stream: an unbounded queue of tasks, and a worker that starts with the first.
+// The stream worker: an unbounded queue of tasks, and a thread that starts with the first. It is
+// the CPU's asynchronous stream, and through hetra_host_streams() it serves every other back end.
 //
 // A forked child finds each queue empty, and failed if it had work left, which stays the parent's.
 #ifndef HETRA_CPU_QUEUE_H

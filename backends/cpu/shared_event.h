@@ -20,7 +20,7 @@ HETRA_MUST_CHECK hetra_status hetra_shared_event_open(const hetra_shared_event_n
 HETRA_MUST_CHECK hetra_status hetra_shared_event_get_name(const hetra_shared_event *event,
                                                           hetra_shared_event_name *name);
 
-// Both accept NULL.
+// Retaining or releasing NULL does nothing.
 hetra_shared_event *hetra_shared_event_retain(hetra_shared_event *event);
 void hetra_shared_event_release(hetra_shared_event *event);
 
@@ -30,13 +30,13 @@ HETRA_MUST_CHECK hetra_status hetra_shared_event_begin(hetra_shared_event *event
                                                        uint64_t *version);
 void hetra_shared_event_finish(hetra_shared_event *event, uint64_t version, hetra_status outcome);
 
-// 0, which counts as finished, if there is none.
+// The newest version; or 0, which counts as finished, if there is none.
 uint64_t hetra_shared_event_newest(const hetra_shared_event *event);
 
 bool hetra_shared_event_is_finished(hetra_shared_event *event, uint64_t version);
 void hetra_shared_event_wait(hetra_shared_event *event, uint64_t version, int64_t spin);
 
-// Both are for a version that has finished.
+// The outcome and the time of a version that has finished.
 HETRA_MUST_CHECK hetra_status hetra_shared_event_outcome(const hetra_shared_event *event,
                                                          uint64_t version);
 int64_t hetra_shared_event_time(const hetra_shared_event *event, uint64_t version);

@@ -80,18 +80,18 @@ static hetra_status after_work(hetra_cpu_stream *stream, void (*finish)(void *, 
   return HETRA_OK;
 }
 
-static void finish_marker(void *argument, hetra_status outcome) {
-  hetra_marker *marker = *(hetra_marker **)argument;
-  hetra_marker_finish(marker, outcome);
-  hetra_marker_release(marker);
+static void finish_completion(void *argument, hetra_status outcome) {
+  hetra_completion *completion = *(hetra_completion **)argument;
+  hetra_completion_finish(completion, outcome);
+  hetra_completion_release(completion);
 }
 
-hetra_status hetra_cpu_stream_mark(hetra_cpu_stream *stream, hetra_marker **marker) {
-  hetra_marker *fresh = hetra_marker_create(*marker);
+hetra_status hetra_cpu_stream_record(hetra_cpu_stream *stream, hetra_completion **completion) {
+  hetra_completion *fresh = hetra_completion_create(*completion);
   if (!fresh) return HETRA_ERROR_OUT_OF_MEMORY;
-  hetra_marker_release(*marker);
-  *marker = hetra_marker_retain(fresh);
-  return after_work(stream, finish_marker, &fresh, sizeof(hetra_marker *));
+  hetra_completion_release(*completion);
+  *completion = hetra_completion_retain(fresh);
+  return after_work(stream, finish_completion, &fresh, sizeof(hetra_completion *));
 }
 
 typedef struct shared_version {
@@ -105,27 +105,27 @@ static void finish_shared(void *argument, hetra_status outcome) {
   hetra_shared_event_release(job->event);
 }
 
-hetra_status hetra_cpu_stream_mark_shared(hetra_cpu_stream *stream, hetra_shared_event *event) {
+hetra_status hetra_cpu_stream_record_shared(hetra_cpu_stream *stream, hetra_shared_event *event) {
   shared_version job = {event};
   HETRA_TRY(hetra_shared_event_begin(event, &job.version));
   hetra_shared_event_retain(event);
   return after_work(stream, finish_shared, &job, sizeof job);
 }
 
-static hetra_status await_marker(void *argument) {
-  return hetra_marker_wait(*(hetra_marker **)argument, hetra_local_spin());
+static hetra_status await_completion(void *argument) {
+  return hetra_completion_wait(*(hetra_completion **)argument, hetra_local_spin());
 }
 
-static void release_marker(void *argument, hetra_status outcome) {
+static void release_completion(void *argument, hetra_status outcome) {
   (void)outcome;
-  hetra_marker_release(*(hetra_marker **)argument);
+  hetra_completion_release(*(hetra_completion **)argument);
 }
 
-hetra_status hetra_cpu_stream_wait(hetra_cpu_stream *stream, hetra_marker *marker) {
+hetra_status hetra_cpu_stream_wait(hetra_cpu_stream *stream, hetra_completion *completion) {
   assert(stream->queue);
   bool done = false;
-  if (hetra_marker_query(marker, &done) == HETRA_OK && done) return HETRA_OK;
-  hetra_marker_retain(marker);
-  return hetra_queue_submit_wait(stream->queue, (hetra_task){await_marker, release_marker}, &marker,
-                                 sizeof(hetra_marker *));
+  if (hetra_completion_query(completion, &done) == HETRA_OK && done) return HETRA_OK;
+  hetra_completion_retain(completion);
+  return hetra_queue_submit_wait(stream->queue, (hetra_task){await_completion, release_completion},
+                                 &completion, sizeof(hetra_completion *));
 }

@@ -2,7 +2,7 @@
 #ifndef HETRA_CPU_STREAM_H
 #define HETRA_CPU_STREAM_H
 
-#include "cpu/marker.h"
+#include "cpu/completion.h"
 #include "hetra/stream.h"
 
 typedef struct hetra_cpu_stream {
@@ -21,15 +21,16 @@ hetra_status hetra_cpu_stream_reset(void *handle);
 hetra_status hetra_cpu_stream_wrap(int32_t device, void *native, void **stream);
 void *hetra_cpu_stream_native(void *handle);
 
-// Replaces *marker, which may be NULL, with one that finishes with the work queued so far.
-HETRA_MUST_CHECK hetra_status hetra_cpu_stream_mark(hetra_cpu_stream *stream,
-                                                    hetra_marker **marker);
+// Replaces *completion, which may be NULL, with one that finishes with the work queued so far.
+HETRA_MUST_CHECK hetra_status hetra_cpu_stream_record(hetra_cpu_stream *stream,
+                                                      hetra_completion **completion);
 
 // Begins a version of the event that finishes with the work queued so far.
-HETRA_MUST_CHECK hetra_status hetra_cpu_stream_mark_shared(hetra_cpu_stream *stream,
-                                                           hetra_shared_event *event);
+HETRA_MUST_CHECK hetra_status hetra_cpu_stream_record_shared(hetra_cpu_stream *stream,
+                                                             hetra_shared_event *event);
 
-// Later work on an asynchronous stream waits for the marker.
-HETRA_MUST_CHECK hetra_status hetra_cpu_stream_wait(hetra_cpu_stream *stream, hetra_marker *marker);
+// Later work on an asynchronous stream waits for the completion.
+HETRA_MUST_CHECK hetra_status hetra_cpu_stream_wait(hetra_cpu_stream *stream,
+                                                    hetra_completion *completion);
 
 #endif

@@ -1,5 +1,5 @@
-hetra_add_module(cuda backend.c call.c capture.c device.c event.c fence.c gate.c kernel.c memory.c
-  queue.c transport.c utilization.c)
+hetra_add_module(cuda backend.c call.c capture.c device.c event.c fence.c kernel.c memory.c queue.c
+  transport.c utilization.c wait_value.c)
 target_link_libraries(hetra_cuda_module PRIVATE hetra_gpu hetra_cuda_driver ${CMAKE_DL_LIBS})
 
 set(kernels ${PROJECT_SOURCE_DIR}/backends/kernels)

@@ -1,7 +1,7 @@
-// Events: those of backends/gpu, and for other processes one of the driver's beside that.
+// Events. Each has one of backends/gpu, `local`, and an interprocess one also has the driver's.
 //
-// The shared one knows every process's records. The other carries the failure, if any, of this
-// process's newest record.
+// `shared` knows every process's records. `local` carries the failure, if any, of this process's
+// newest record.
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>

@@ -1,33 +1,34 @@
 // Fences, which are the driver's events, each recorded once.
 //
 // While the driver frees memory or loads a kernel for the engine, it waits for the device and keeps
-// every other call out. A stream's thread that called it then would never open the next gate. So a
-// job's fence is also a pinned word that the stream writes, and other threads destroy the events.
+// every other call out. A stream's worker that called it then would never signal its wait-value. So
+// a job's fence is also a pinned word that the stream writes, and other threads destroy the events.
+#include <assert.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "internal.h"
 
-// How a stream's thread waits for the word, in microseconds. It spins for about what a nap takes.
+// How a stream's worker waits for the word, in microseconds. It spins for about what a sleep takes.
 #define SPIN 100
-#define SHORT_NAP 50
-#define PATIENCE 20000
-#define LONG_NAP 500
+#define SHORT_SLEEP 50
+#define WATCHDOG_DELAY 20000
+#define LONG_SLEEP 500
 
 struct driver_fence {
-  atomic_int references;  // its owner's, and a lookout's
-  driver_fence *next_dead;
+  atomic_int references;  // its owner's, and a watchdog's
+  driver_fence *next_deferred;
   cuda_device *device;
   CUevent event;
   bool is_captured;  // it is only an edge of a graph, and never happens
 
-  const driver_gate *gate;  // NULL unless it is a job's
-  uint32_t count;           // that `passed` gets to
-  _Atomic CUresult report;  // from the lookout
+  const driver_wait_value *wait_value;  // NULL unless it is a job's
+  uint32_t count;                       // that `passed` gets to
+  _Atomic CUresult report;              // from the watchdog
 };
 
-static _Atomic(driver_fence *) dead;
+static _Atomic(driver_fence *) deferred;  // fences that the next record destroys
 
 hetra_status cuda_progress(const char *function, CUresult result, bool *done) {
   if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY)
@@ -44,16 +45,17 @@ static unsigned driver_flags(uint32_t flags) {
 // ---- Recording and destroying
 
 void driver_fence_destroy(driver_fence *fence) {
+  assert(fence->references > 0);
   if (--fence->references > 0) return;
-  fence->next_dead = dead;
-  while (!atomic_compare_exchange_weak(&dead, &fence->next_dead, fence)) continue;
+  fence->next_deferred = deferred;
+  while (!atomic_compare_exchange_weak(&deferred, &fence->next_deferred, fence)) continue;
 }
 
-static void bury_the_dead(void) {
-  for (driver_fence *fence = atomic_exchange(&dead, NULL), *next; fence; fence = next) {
+static void destroy_deferred(void) {
+  for (driver_fence *fence = atomic_exchange(&deferred, NULL), *next; fence; fence = next) {
     CUDA_SCOPE(fence->device->context);
     if (fence->event) cuEventDestroy(fence->event);
-    next = fence->next_dead;
+    next = fence->next_deferred;
     free(fence);
   }
 }
@@ -65,14 +67,14 @@ static hetra_status record(driver_queue *queue, uint32_t flags, driver_fence *fe
   HETRA_TRY(CUDA(cuEventRecord, fence->event, queue->handle));
   fence->is_captured = cuda_is_capturing(queue->handle);
   if (!(flags & DRIVER_FENCE_FOR_JOB)) return HETRA_OK;
-  fence->gate = queue->gate;
-  fence->count = ++queue->gate->recorded;
-  return CUDA(cuStreamWriteValue32, queue->handle, cuda_address(&fence->gate->passed, 0),
+  fence->wait_value = queue->wait_value;
+  fence->count = ++queue->wait_value->recorded;
+  return CUDA(cuStreamWriteValue32, queue->handle, cuda_address(&fence->wait_value->passed, 0),
               fence->count, CU_STREAM_WRITE_VALUE_DEFAULT);
 }
 
 hetra_status driver_fence_record(driver_queue *queue, uint32_t flags, driver_fence **fence) {
-  bury_the_dead();
+  destroy_deferred();
   driver_fence *made = malloc(sizeof *made);
   if (!made) return cuda_no_host_memory("a record");
   *made = (driver_fence){.references = 1, .device = queue->device, .report = CUDA_ERROR_NOT_READY};
@@ -85,10 +87,10 @@ hetra_status driver_fence_record(driver_queue *queue, uint32_t flags, driver_fen
   return status;
 }
 
-// ---- Waiting for a job's. A device that has faulted never writes the word, and only the driver
-// can say so. A long wait therefore sends a thread to ask it.
+// ---- Waiting for a job's fence. A device that has faulted never writes the word, and only the
+// driver can say so. A long wait therefore starts a watchdog thread to ask it.
 
-static void *look_out(void *argument) {
+static void *run_watchdog(void *argument) {
   driver_fence *fence = argument;
   CUDA_SCOPE(fence->device->context);
   CUresult result = cuEventSynchronize(fence->event);
@@ -98,13 +100,13 @@ static void *look_out(void *argument) {
   return NULL;
 }
 
-static bool send_lookout(driver_fence *fence) {
+static bool start_watchdog(driver_fence *fence) {
   pthread_t thread;
   fence->references++;
-  bool is_sent = pthread_create(&thread, NULL, look_out, fence) == 0;
-  if (is_sent) pthread_detach(thread);
-  if (!is_sent) fence->references--;
-  return is_sent;
+  bool is_started = pthread_create(&thread, NULL, run_watchdog, fence) == 0;
+  if (is_started) pthread_detach(thread);
+  if (!is_started) fence->references--;
+  return is_started;
 }
 
 static int64_t microseconds(void) {
@@ -115,23 +117,23 @@ static int64_t microseconds(void) {
 
 // The acquire shows the task what the stream wrote before the word.
 static bool is_passed(const driver_fence *fence) {
-  uint32_t passed = atomic_load_explicit(&fence->gate->passed, memory_order_acquire);
+  uint32_t passed = atomic_load_explicit(&fence->wait_value->passed, memory_order_acquire);
   return (int32_t)(passed - fence->count) >= 0;
 }
 
 static hetra_status await_word(driver_fence *fence) {
-  bool has_lookout = false;
+  bool has_watchdog = false;
   for (int64_t start = microseconds(); !is_passed(fence);) {
     if (fence->report != CUDA_ERROR_NOT_READY)
       return cuda_status("cuEventSynchronize", fence->report);
     int64_t waited = microseconds() - start;
-    if (!has_lookout && (waited >= PATIENCE || fence->device->seems_faulted)) {
-      has_lookout = send_lookout(fence);
+    if (!has_watchdog && (waited >= WATCHDOG_DELAY || fence->device->seems_faulted)) {
+      has_watchdog = start_watchdog(fence);
     }
     if (waited < SPIN) {
       sched_yield();
     } else {
-      usleep(waited < PATIENCE ? SHORT_NAP : LONG_NAP);
+      usleep(waited < WATCHDOG_DELAY ? SHORT_SLEEP : LONG_SLEEP);
     }
   }
   return HETRA_OK;
@@ -155,7 +157,7 @@ hetra_status driver_fence_query(driver_fence *fence, bool *done) {
 
 hetra_status driver_fence_wait(driver_fence *fence) {
   HETRA_TRY(refuse_captured(fence));
-  if (fence->gate) return await_word(fence);
+  if (fence->wait_value) return await_word(fence);
   CUDA_SCOPE(fence->device->context);
   return CUDA(cuEventSynchronize, fence->event);
 }

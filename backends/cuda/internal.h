@@ -52,7 +52,7 @@ typedef struct cuda_device {
 
 extern cuda_device cuda_devices[HETRA_MAX_DEVICES];
 
-// That of some device that has started, of which there is one by the time that memory is pinned.
+// The context of some started device. There is one by the time that memory is pinned.
 CUcontext cuda_any_context(void);
 
 int32_t cuda_device_count(void);
@@ -90,26 +90,26 @@ hetra_status cuda_buffer_import(int32_t index, const void *handle, void **buffer
 void cuda_buffer_close(int32_t index, void *buffer);
 hetra_status cuda_device_reach(int32_t index, int32_t peer);
 
-// ---- gate.c
+// ---- wait_value.c
 
-// The pinned words by which a queue and its thread signal to each other. Their counts only grow, so
+// The pinned words by which a queue and its worker signal to each other. Their counts only grow, so
 // one can go on to another queue while a wait for it is still queued.
-struct driver_gate {
-  alignas(64) _Atomic uint32_t opened;  // gates, by the host
-  uint32_t shut, recorded;              // gates and jobs' fences that have been queued
-  driver_gate *next_spare;
+struct driver_wait_value {
+  alignas(64) _Atomic uint32_t signalled;  // wait-values, by the host
+  uint32_t enqueued, recorded;             // wait-values and jobs' fences that have been queued
+  driver_wait_value *next_spare;
   alignas(64) _Atomic uint32_t passed;  // jobs' fences, by the device
 };
 
 // In any device's scope.
-HETRA_MUST_CHECK hetra_status cuda_gate_take(driver_gate **gate);
-void cuda_gate_give_back(driver_gate *gate);
+HETRA_MUST_CHECK hetra_status cuda_wait_value_take(driver_wait_value **wait_value);
+void cuda_wait_value_give_back(driver_wait_value *wait_value);
 
 // ---- queue.c
 
 struct driver_queue {
   cuda_device *device;
-  driver_gate *gate;
+  driver_wait_value *wait_value;
   pthread_rwlock_t lock;  // written only to replace a wrapped handle
   CUstream handle;        // NULL is the legacy stream
   bool is_owned;

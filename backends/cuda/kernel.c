@@ -3,7 +3,7 @@
 
 extern const char hetra_cuda_kernels[];
 
-// Asking for a function loads it. Left until its launch, that could wait for a stream at a gate.
+// Asking for a function loads it. Left until its launch, that could wait on a pending wait-value.
 hetra_status cuda_load_kernels(cuda_device *device, CUmodule *module) {
   char log[1024] = "";
   CUjit_option options[] = {CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};

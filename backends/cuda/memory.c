@@ -9,7 +9,7 @@ hetra_status cuda_allocate(int32_t index, int64_t size, void **buffer) {
   CUdeviceptr address;
   CUresult result = cuMemAlloc(&address, (size_t)size);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) {
-    gpu_await_releases(1);  // not for long, since the caller may be what keeps a gate shut
+    gpu_await_releases(1);  // not for long, since the caller may be holding up a wait-value
     result = cuMemAlloc(&address, (size_t)size);
   }
   if (result == CUDA_SUCCESS) *buffer = cuda_buffer(address);
@@ -23,7 +23,7 @@ static void free_buffer(void *context, void *buffer) {
 
 void cuda_free(int32_t index, void *buffer, int64_t size) {
   (void)size;
-  gpu_release_when_open(free_buffer, cuda_devices[index].context, buffer);
+  gpu_release_when_safe(free_buffer, cuda_devices[index].context, buffer);
 }
 
 hetra_status cuda_pin(int64_t size, void **memory) {
@@ -43,7 +43,7 @@ static void unpin(void *context, void *memory) {
 
 void cuda_free_pinned(void *memory, int64_t size) {
   (void)size;
-  gpu_release_when_open(unpin, cuda_any_context(), memory);
+  gpu_release_when_safe(unpin, cuda_any_context(), memory);
 }
 
 // ---- Copies
@@ -113,9 +113,9 @@ static void close_import(void *context, void *buffer) {
   cuIpcCloseMemHandle(cuda_address(buffer, 0));
 }
 
-// The exporter frees it once this has returned.
+// Waits until the import is closed, because the exporter frees the buffer once this has returned.
 void cuda_buffer_close(int32_t index, void *buffer) {
-  gpu_release_when_open(close_import, cuda_devices[index].context, buffer);
+  gpu_release_when_safe(close_import, cuda_devices[index].context, buffer);
   gpu_await_releases(INT32_MAX);
 }
 

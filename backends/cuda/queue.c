@@ -11,22 +11,23 @@ driver_queue *cuda_lock_queue(driver_queue *queue) {
 void cuda_unlock_queue(driver_queue **queue) { pthread_rwlock_unlock(&(*queue)->lock); }
 
 hetra_status cuda_stream_around(int32_t index, CUstream handle, bool is_owned, void **stream) {
-  driver_gate *gate;
+  driver_wait_value *wait_value;
   driver_queue *queue = malloc(sizeof *queue);
-  hetra_status status = queue ? cuda_gate_take(&gate) : cuda_no_host_memory("a stream");
+  hetra_status status = queue ? cuda_wait_value_take(&wait_value) : cuda_no_host_memory("a stream");
   if (!queue || status != HETRA_OK) {
     if (is_owned) cuStreamDestroy(handle);
     free(queue);
     return status;
   }
-  *queue = (driver_queue){&cuda_devices[index], gate, PTHREAD_RWLOCK_INITIALIZER, handle, is_owned};
+  *queue = (driver_queue){&cuda_devices[index], wait_value, PTHREAD_RWLOCK_INITIALIZER, handle,
+                          is_owned};
   return gpu_stream_create(index, queue, stream);
 }
 
 void driver_queue_destroy(driver_queue *queue) {
   CUDA_SCOPE(queue->device->context);
   if (queue->is_owned) cuStreamDestroy(queue->handle);
-  cuda_gate_give_back(queue->gate);
+  cuda_wait_value_give_back(queue->wait_value);
   free(queue);
 }
 

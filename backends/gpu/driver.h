@@ -1,12 +1,12 @@
 // What a GPU's back end supplies to the code in this folder: a few thin calls into its driver.
 //
-// A queue is the driver's in-order stream, a fence is a point in one, and a gate is a point that
-// the queue does not pass until the host opens it. Calls that add to one queue never overlap, but
-// the others may come from any thread at any time.
+// A queue is the driver's in-order stream, a fence is a point in one, and a wait-value is a point
+// that the queue does not pass until the host signals it, as with cuStreamWaitValue32. Calls that
+// add to one queue never overlap, but the others may come from any thread at any time.
 //
-// A driver may wait for the whole device, gates included, while it keeps every other call out. If
-// so, what a stream's thread does between jobs must not call it: waiting for a job's fence,
-// destroying any fence, and opening a gate.
+// A driver may wait for the whole device, wait-values included, while it keeps every other call
+// out. If so, these must not call it, since a stream's worker needs them between jobs: waiting for
+// a job's fence, destroying any fence, and signalling a wait-value.
 #ifndef HETRA_GPU_DRIVER_H
 #define HETRA_GPU_DRIVER_H
 
@@ -16,7 +16,7 @@
 
 typedef struct driver_queue driver_queue;
 typedef struct driver_fence driver_fence;
-typedef struct driver_gate driver_gate;
+typedef struct driver_wait_value driver_wait_value;
 
 // ---- Queues
 
@@ -41,29 +41,30 @@ hetra_status driver_launch(driver_queue *queue, const hetra_kernel *kernel, hetr
 
 // ---- Fences
 
-// A stream's thread will wait for it, perhaps for long, and nothing else will use it.
+// A fence's flag: only a stream's worker will wait for the fence, perhaps for long.
 #define DRIVER_FENCE_FOR_JOB (1U << 31)
 
-// A new fence after the work so far, which is sure to start. `flags` are an event's, or that one.
+// A new fence after the work so far, which is sure to start. `flags` are an event's, or
+// DRIVER_FENCE_FOR_JOB.
 hetra_status driver_fence_record(driver_queue *queue, uint32_t flags, driver_fence **fence);
 // Does not wait, and leaves waits that are queued as they are.
 void driver_fence_destroy(driver_fence *fence);
-// Once either says that the fence is passed, the host sees what the work before it wrote.
+// Once a query or a wait finds the fence passed, the host sees what the work before it wrote.
 hetra_status driver_fence_query(driver_fence *fence, bool *done);
 hetra_status driver_fence_wait(driver_fence *fence);
 hetra_status driver_fence_elapsed(driver_fence *start, driver_fence *end, double *milliseconds);
 // Makes later work wait. Sets `queued` to false if only the host can wait for this fence.
 hetra_status driver_queue_wait(driver_queue *queue, driver_fence *fence, bool *queued);
 
-// ---- Gates
+// ---- Wait-values
 
-// Each gate is then shut once and opened once, in either order, even if the device has failed.
-hetra_status driver_gate_create(driver_queue *queue, driver_gate **gate);
-// Later work waits for the gate, which is the queue's newest, and other queues do not.
-hetra_status driver_gate_shut(driver_queue *queue, driver_gate *gate);
-// A queue's gates are opened in their order.
-void driver_gate_open(driver_gate *gate);
-// Instead of shutting and opening it.
-void driver_gate_discard(driver_gate *gate);
+// Each is enqueued once and signalled once, in either order, even if the device has failed.
+hetra_status driver_wait_value_create(driver_queue *queue, driver_wait_value **wait_value);
+// Later work waits for this, the queue's newest wait-value. Other queues do not.
+hetra_status driver_wait_value_enqueue(driver_queue *queue, driver_wait_value *wait_value);
+// A queue's wait-values are signalled in their order.
+void driver_wait_value_signal(driver_wait_value *wait_value);
+// Drops a wait-value that will be neither enqueued nor signalled.
+void driver_wait_value_discard(driver_wait_value *wait_value);
 
 #endif

@@ -1,9 +1,9 @@
 // Hetra's streams and events over a driver's queues and fences, for the OpenCL and CUDA back ends.
 // Each compiles this folder into its module and defines the functions of driver.h.
 //
-// Device work goes straight to the queue. A host task is a fence and a gate there, and a job for
-// the stream's own thread, which waits for the fence, runs the task and opens the gate. So a task
-// may block, and the engine's own kernels on the queue are ordered with it.
+// Device work goes straight to the queue. A host task is a fence and a wait-value there, and a job
+// for the stream's worker, which waits for the fence, runs the task and signals the value. So a
+// task may block, and the engine's own kernels on the queue are ordered with it.
 //
 // A failure skips later tasks, and device work that is submitted once it is known. Device work that
 // is in the queue by then still runs. While a queue is capturing, tasks and pageable copies are
@@ -17,13 +17,13 @@
 hetra_status gpu_stream_create(int32_t device, driver_queue *queue, void **stream);
 driver_queue *gpu_stream_queue(void *stream);
 
-// Calls release(owner, object) now, or else as soon as no gate is shut.
+// Calls release(owner, object) now, or else as soon as no wait-value is pending.
 typedef void (*gpu_release)(void *owner, void *object);
-void gpu_release_when_open(gpu_release release, void *owner, void *object);
-// Until the releases so far have happened, or the time is up.
+void gpu_release_when_safe(gpu_release release, void *owner, void *object);
+// Waits until the releases so far have happened, or the time is up.
 void gpu_await_releases(int seconds);
 
-// Slots, as they are.
+// The back-end table's slots.
 hetra_status gpu_device_synchronize(int32_t device);
 hetra_status gpu_device_utilization(int32_t device, int32_t *percent);  // blocks for 100 ms
 hetra_status gpu_copy(void *handle, hetra_copy_kind kind, void *to, int64_t to_offset, void *from,

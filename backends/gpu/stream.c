@@ -9,13 +9,13 @@
 
 typedef struct gpu_job {
   gpu_stream *stream;
-  driver_fence *fence;  // NULL if it waits for no device work
-  driver_gate *gate;    // NULL if no device work waits for it
+  driver_fence *fence;            // NULL if it waits for no device work
+  driver_wait_value *wait_value;  // NULL if no device work waits for it
   hetra_task task;
   alignas(16) char argument[HETRA_MAX_TASK_ARGUMENT];  // only the part in use is queued
 } gpu_job;
 
-// With the streams that are destroyed but still have work.
+// Every stream, those that are destroyed but still have work included.
 static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
 static gpu_stream *streams;
 
@@ -31,7 +31,7 @@ hetra_status gpu_outcome_raise(const gpu_outcome *outcome) {
 }
 
 // Offers `status` as the stream's failure, and returns whichever was first.
-static hetra_status settle(gpu_stream *stream, hetra_status status) {
+static hetra_status merge_failure(gpu_stream *stream, hetra_status status) {
   pthread_mutex_lock(&stream->lock);
   gpu_outcome_keep(&stream->outcome, status);
   status = gpu_outcome_raise(&stream->outcome);
@@ -96,11 +96,14 @@ static void release(gpu_stream *stream) {
 static hetra_status run_job(void *argument) {
   gpu_job *job = argument;
   gpu_stream *stream = job->stream;
-  hetra_status status = settle(stream, job->fence ? driver_fence_wait(job->fence) : HETRA_OK);
-  if (status == HETRA_OK && job->task.run) status = settle(stream, job->task.run(job->argument));
-  if (job->gate) {
-    driver_gate_open(job->gate);
-    gpu_count_gates(-1);
+  hetra_status status = job->fence ? driver_fence_wait(job->fence) : HETRA_OK;
+  status = merge_failure(stream, status);
+  if (status == HETRA_OK && job->task.run) {
+    status = merge_failure(stream, job->task.run(job->argument));
+  }
+  if (job->wait_value) {
+    driver_wait_value_signal(job->wait_value);
+    gpu_count_wait_values(-1);
   }
   if (job->task.finish) job->task.finish(job->argument, status);
   if (job->fence) driver_fence_destroy(job->fence);
@@ -112,17 +115,17 @@ static hetra_status place(gpu_stream *stream, gpu_placement placement, gpu_job *
   if (placement == GPU_ALONE) return HETRA_OK;
   HETRA_TRY(driver_fence_record(stream->queue, DRIVER_FENCE_FOR_JOB, &job->fence));
   if (placement == GPU_AFTER) return HETRA_OK;
-  gpu_count_gates(+1);
-  hetra_status status = driver_gate_create(stream->queue, &job->gate);
-  if (status != HETRA_OK) gpu_count_gates(-1);
+  gpu_count_wait_values(+1);
+  hetra_status status = driver_wait_value_create(stream->queue, &job->wait_value);
+  if (status != HETRA_OK) gpu_count_wait_values(-1);
   return status;
 }
 
 // For a job that could not be queued.
 static void abandon(const gpu_job *job) {
-  if (job->gate) {
-    driver_gate_discard(job->gate);
-    gpu_count_gates(-1);
+  if (job->wait_value) {
+    driver_wait_value_discard(job->wait_value);
+    gpu_count_wait_values(-1);
   }
   if (job->fence) driver_fence_destroy(job->fence);
   release(job->stream);
@@ -134,7 +137,7 @@ hetra_status gpu_add_job(gpu_stream *stream, gpu_placement placement, hetra_task
   gpu_job job;
   job.stream = stream;
   job.fence = NULL;
-  job.gate = NULL;
+  job.wait_value = NULL;
   job.task = task;
   if (size) memcpy(job.argument, argument, size);
   retain(stream);
@@ -147,10 +150,10 @@ hetra_status gpu_add_job(gpu_stream *stream, gpu_placement placement, hetra_task
     abandon(&job);
     return status;
   }
-  // Last, because this thread may be kept in the driver until the gate opens. The job can no longer
+  // Last, because this thread may be kept in the driver until the signal. The job can no longer
   // be taken back, so a failure is the stream's.
-  status = job.gate ? driver_gate_shut(stream->queue, job.gate) : HETRA_OK;
-  if (status != HETRA_OK) settle(stream, status);
+  status = job.wait_value ? driver_wait_value_enqueue(stream->queue, job.wait_value) : HETRA_OK;
+  if (status != HETRA_OK) merge_failure(stream, status);
   return HETRA_OK;
 }
 
@@ -177,12 +180,13 @@ bool gpu_has_jobs(gpu_stream *stream) {
   return hetra_host_streams()->stream_query(stream->worker, &idle) == HETRA_OK && !idle;
 }
 
-// Once the work has ended. A graph's replay has no job to look for its kernels' faults.
-static hetra_status conclude(gpu_stream *stream) {
+// The status of a stream whose work has ended. It includes kernels' faults, since a graph's replay
+// has no job to look for those.
+static hetra_status final_status(gpu_stream *stream) {
   pthread_mutex_lock(&stream->lock);
   hetra_status status = stream->fault ? hetra_gpu_fault_status(*stream->fault) : HETRA_OK;
   pthread_mutex_unlock(&stream->lock);
-  return settle(stream, status);
+  return merge_failure(stream, status);
 }
 
 hetra_status gpu_stream_query(void *handle, bool *idle) {
@@ -192,7 +196,7 @@ hetra_status gpu_stream_query(void *handle, bool *idle) {
   if (gpu_has_jobs(stream)) return HETRA_OK;
   *idle = true;  // as it stays if the device has failed
   HETRA_TRY(driver_queue_query(stream->queue, idle));
-  return *idle ? conclude(stream) : HETRA_OK;
+  return *idle ? final_status(stream) : HETRA_OK;
 }
 
 // Waits for the work so far. Fails only if that cannot be done, or the driver has failed.
@@ -200,7 +204,7 @@ static hetra_status drain(gpu_stream *stream) {
   driver_fence *fence = NULL;
   pthread_mutex_lock(&stream->order);
   hetra_status status = HETRA_OK;
-  if (!stream->destroyed) {  // whose last job waits for the rest
+  if (!stream->destroyed) {  // a destroyed stream's last job waits for the device
     status = gpu_refuse_capture(stream, "a wait by the host");
     if (status == HETRA_OK) status = driver_fence_record(stream->queue, 0, &fence);
   }
@@ -215,7 +219,7 @@ static hetra_status drain(gpu_stream *stream) {
 
 hetra_status gpu_stream_synchronize(void *stream) {
   HETRA_TRY(drain(stream));
-  return conclude(stream);
+  return final_status(stream);
 }
 
 hetra_status gpu_stream_reset(void *handle) {
@@ -252,7 +256,7 @@ hetra_status gpu_device_synchronize(int32_t device) {
   gpu_outcome first = {HETRA_OK};
   for (gpu_stream *stream = advance(NULL, device); stream; stream = advance(stream, device)) {
     hetra_status status = drain(stream);
-    if (status == HETRA_OK && !is_destroyed(stream)) status = conclude(stream);
+    if (status == HETRA_OK && !is_destroyed(stream)) status = final_status(stream);
     gpu_outcome_keep(&first, status);
   }
   hetra_status status = gpu_outcome_raise(&first);
@@ -270,15 +274,15 @@ static bool is_any_busy(int32_t device) {
   return busy;
 }
 
-// For a driver that keeps no such figure: the share of looks that find work queued.
+// For a driver that keeps no such figure: the share of samples that find work queued.
 hetra_status gpu_device_utilization(int32_t device, int32_t *percent) {
-  enum { LOOKS = 50, NANOSECONDS_BETWEEN = 2000000 };
+  enum { SAMPLES = 50, NANOSECONDS_BETWEEN = 2000000 };
   int32_t busy = 0;
-  for (int i = 0; i < LOOKS; i++) {
+  for (int i = 0; i < SAMPLES; i++) {
     busy += is_any_busy(device);
     nanosleep(&(struct timespec){.tv_nsec = NANOSECONDS_BETWEEN}, NULL);
   }
-  *percent = 100 * busy / LOOKS;
+  *percent = 100 * busy / SAMPLES;
   return HETRA_OK;
 }
 

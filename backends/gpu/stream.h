@@ -30,7 +30,7 @@ typedef struct gpu_stream {
   pthread_mutex_t order;
   hetra_gpu_fault *fault;  // pinned, like the bounce buffer; each is NULL until it is needed
   char *bounce;
-  gpu_pinned *pinned;  // the memory of that and of `fault`
+  gpu_pinned *pinned;  // the memory of `bounce` and `fault`
 
   pthread_mutex_t lock;  // guards the rest, and is never held over a task or a wait in the driver
   gpu_outcome outcome;
@@ -53,8 +53,8 @@ bool gpu_has_jobs(gpu_stream *stream);
 
 hetra_status gpu_refuse_capture(gpu_stream *stream, const char *what);
 
-// +1 before a gate is shut, and -1 once it has been opened.
-void gpu_count_gates(int change);
+// +1 before a wait-value is created, and -1 once it has been signalled or discarded.
+void gpu_count_wait_values(int change);
 
 // Takes over the pinned memory of a stream that is gone.
 void gpu_recycle_pinned(gpu_stream *stream);

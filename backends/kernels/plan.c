@@ -23,6 +23,7 @@ hetra_status hetra_gpu_fault_status(hetra_gpu_fault fault) {
 }
 
 void hetra_planner_bind(hetra_planner *planner, int slot, const hetra_view *view) {
+  assert(slot >= 0 && slot < HETRA_GPU_EXTRA && !planner->views[slot]);
   if (!view) return;
   planner->views[slot] = view;
   planner->present |= 1U << slot;

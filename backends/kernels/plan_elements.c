@@ -22,7 +22,8 @@ static void walk_operands(hetra_planner *planner, const hetra_view *const views[
   hetra_walk_merge(&planner->walk, 0);
 }
 
-// `run` if the first two views allow it, and otherwise one, so that neighbours still coalesce.
+// A work-item's elements: `run` if slots 0 and 1 are packed, or else one, so that accesses
+// coalesce.
 static int64_t run_if_packed(const hetra_planner *planner, int64_t run) {
   return hetra_planner_is_packed(planner, 0, run) && hetra_planner_is_packed(planner, 1, run) ? run
                                                                                               : 1;

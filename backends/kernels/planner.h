@@ -20,7 +20,7 @@ typedef struct hetra_planner {
 // The walk's spare slot, for what is dense.
 #define HETRA_GPU_DENSE HETRA_GPU_EXTRA
 
-// The view may be NULL.
+// Makes the view, unless it is NULL, the launch's buffer number `slot`.
 void hetra_planner_bind(hetra_planner *planner, int slot, const hetra_view *view);
 
 // Whether wide accesses can move runs of `run` elements of the walk's slot. True if it is absent.
@@ -36,10 +36,10 @@ HETRA_MUST_CHECK hetra_status hetra_planner_terms(hetra_planner *planner, hetra_
 HETRA_MUST_CHECK hetra_status hetra_planner_launch(hetra_planner *planner, uint32_t groups,
                                                    const void *parameters, size_t size);
 
-// For ADD_RMS_NORM, QUANTIZE and FUSED_NORM.
+// Plans and launches ADD_RMS_NORM, QUANTIZE or FUSED_NORM.
 HETRA_MUST_CHECK hetra_status hetra_plan_norm(hetra_planner *planner);
 
-// For the other kinds.
+// Plans and launches any kind that hetra_plan_norm does not.
 HETRA_MUST_CHECK hetra_status hetra_plan_elements(hetra_planner *planner);
 
 #endif

@@ -9,7 +9,7 @@ if(NOT HETRA_OPENCL OR NOT OpenCL_FOUND)
 endif()
 message(STATUS "OpenCL back end: built with ${OpenCL_LIBRARY}")
 
-hetra_add_module(opencl backend.c device.c error.c gate.c kernel.c memory.c queue.c)
+hetra_add_module(opencl backend.c device.c error.c kernel.c memory.c queue.c wait_value.c)
 target_link_libraries(hetra_opencl_module PRIVATE hetra_gpu OpenCL::OpenCL)
 target_compile_definitions(hetra_opencl_module PRIVATE CL_TARGET_OPENCL_VERSION=120)
 hetra_embed(hetra_opencl_module hetra_opencl_source

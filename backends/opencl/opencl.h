@@ -24,7 +24,7 @@ typedef struct opencl_device {
   cl_ulong total_memory, largest_buffer;
   _Atomic int64_t used_memory;
 
-  // Both are fixed once it has started. The queue is never gated, so it may be waited for.
+  // Fixed once the device has started. The queue never has a wait-value, so it may be waited for.
   cl_context context;
   cl_command_queue service;
 
@@ -76,9 +76,9 @@ hetra_status opencl_stream_create(int32_t index, int32_t priority, void **stream
 hetra_status opencl_stream_wrap(int32_t index, void *native, void **stream);
 void *opencl_stream_native(void *stream);
 
-// ---- gate.c
+// ---- wait_value.c
 
-// Each releases its object once that is defined, which is when no gate is shut.
+// Each releases its object once that is defined, which is when no wait-value is pending.
 void opencl_release_buffer(cl_mem buffer);
 void opencl_release_queue(cl_command_queue queue);
 

@@ -17,7 +17,7 @@ typedef struct hetra_packed_kernel {
 
 static_assert(sizeof(hetra_packed_kernel) < HETRA_MAX_TASK_ARGUMENT, "it travels by value");
 
-// Returns how many of its first bytes need to travel.
+// Fills `packed`, and returns how many of its first bytes are in use.
 static inline size_t hetra_kernel_pack(const hetra_kernel *kernel, hetra_packed_kernel *packed) {
   assert(kernel->term_count <= HETRA_MAX_TERMS);
   packed->kernel = *kernel;

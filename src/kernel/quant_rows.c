@@ -57,6 +57,7 @@ static hetra_strip scales_of(const hetra_quant_rows *rows, int64_t token) {
 }
 
 hetra_row_quant hetra_quant_rows_at(const hetra_quant_rows *rows, int64_t row) {
+  assert(row >= 0 && rows->options.first_token + row < rows->options.tokens);
   return (hetra_row_quant){rows->options.format, hetra_quant_rows_factor(rows),
                            rows->options.group_size, hetra_rows_strip(&rows->codes, row, 0),
                            scales_of(rows, rows->options.first_token + row)};

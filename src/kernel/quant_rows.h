@@ -25,9 +25,9 @@ void hetra_quant_rows_init(hetra_quant_rows *rows, const hetra_quantizer *option
                            const hetra_view *quant_out, const hetra_view *scale_out,
                            const hetra_view *scale_factor);
 
-// The rest read or write the memory, so they belong in stream order.
+// The functions below read or write the memory, so they belong in stream order.
 
-// 0 if the format has none.
+// The scale factor, or 0 if the format has none.
 static inline float hetra_quant_rows_factor(const hetra_quant_rows *rows) {
   return rows->scale_factor ? *rows->scale_factor : rows->options.scale_value;
 }

@@ -51,6 +51,7 @@ void hetra_strip_copy(hetra_strip to, hetra_strip from, int64_t count, int64_t e
 static HETRA_NOINLINE void transfer_strips(const hetra_rows *rows, int64_t first, int64_t count,
                                            char *packed, bool reading) {
   if (!rows->data) return;  // an empty view
+  assert(count == 0 || (first >= 0 && first + count <= rows->count * rows->length));
   int64_t size = rows->element_size;
   int64_t length = hetra_rows_can_join(rows) ? rows->length * rows->count : rows->length;
   for (hetra_stretch s = hetra_stretch_first(length, first, count); s.count;

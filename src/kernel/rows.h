@@ -28,13 +28,14 @@ static inline bool hetra_rows_can_join(const hetra_rows *rows) {
          (rows->count <= 1 || rows->outer[0].stride == rows->length * rows->step);
 }
 
-// Whether they are there, and lie as packed memory does.
+// Whether the rows are present, and lie as packed memory does.
 static inline bool hetra_rows_are_dense(const hetra_rows *rows) {
   return rows->data && rows->step == rows->element_size && hetra_rows_can_join(rows);
 }
 
-// Makes one long row of them.
+// Makes the rows one long row.
 static inline void hetra_rows_join(hetra_rows *rows) {
+  assert(hetra_rows_can_join(rows));
   rows->length *= rows->count;
   rows->count = 1;
 }
@@ -79,7 +80,7 @@ static inline hetra_strip hetra_strip_from(hetra_strip strip, int64_t first) {
   return strip;
 }
 
-// The two may be the same strip, but not otherwise overlap.
+// `to` and `from` may be the same strip, but may not otherwise overlap.
 void hetra_strip_copy(hetra_strip to, hetra_strip from, int64_t count, int64_t element_size);
 
 // Copy a range of elements to or from packed memory.

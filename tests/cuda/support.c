@@ -127,8 +127,8 @@ bool failure_has_struck(void) {
 }
 
 // What lasts is the primary context; the newest record's event, which the next one destroys; and
-// pinned memory: for gates, and for the pageable copies of as many streams as have made them at
-// once.
+// pinned memory: for wait-values, and for the pageable copies of as many streams as have made them
+// at once.
 static bool holds_nothing(hetra_device device, int faulting_streams) {
   empty_caches(device);
   return !count_of(SIMULATED_STREAMS) && count_of(SIMULATED_EVENTS) == 1 &&

@@ -62,7 +62,7 @@ static int note_mpi(struct dl_phdr_info *object, size_t size, void *found) {
 }
 
 // The path of a running MPI that this module's calls do not go to, or NULL.
-static const char *find_rival(void) {
+static const char *find_other_mpi(void) {
   libraries list = {0};
   dl_iterate_phdr(note_mpi, &list);
   for (int i = 0; i < list.count; i++) {
@@ -127,8 +127,8 @@ static void finalize(int exit_status, void *unused) {
 }
 
 static hetra_status start_mpi(const hetra_transport_request *request) {
-  const char *rival = find_rival();
-  if (rival) return DECLINE(", and this process is using %s", rival);
+  const char *other_mpi = find_other_mpi();
+  if (other_mpi) return DECLINE(", and this process is using %s", other_mpi);
   if (request->communicator) return DECLINE(", which this process has not initialised");
   // Some builds of Open MPI leave their plug-ins to find its symbols among the global ones.
   Dl_info mpi;

@@ -180,7 +180,7 @@ HETRA_INLINE block block_load_sizes(hetra_dtype dtype, const void *from) {
   return load_masked(dtype, from, magnitude_bits(dtype));
 }
 
-// They are not yet saturated.
+// The codes are not yet saturated.
 HETRA_INLINE uint16x8_t eight_codes(eight_bits f, const float32x4_t sizes[2]) {
   float32x4_t sums[2];
   EACH_BELOW(2) {

@@ -58,7 +58,7 @@ HETRA_INLINE block get(hetra_dtype dtype, hetra_strip from, place at) {
   return block_load(dtype, readable(from, size_of(dtype), at, &spare));
 }
 
-// Returns the values as rounded.
+// Stores a block, and returns its values as rounded.
 HETRA_INLINE block put(hetra_dtype dtype, hetra_strip to, place at, block value) {
   int64_t size = size_of(dtype);
   if (at.direct) return block_store(dtype, to.data + at.first * size, value);
@@ -69,7 +69,7 @@ HETRA_INLINE block put(hetra_dtype dtype, hetra_strip to, place at, block value)
   return value;
 }
 
-// Through the widest registers, which the compiler's own memcpy may shun.
+// Copies a block through the widest registers, which the compiler's own memcpy may not use.
 HETRA_INLINE void copy_block(hetra_dtype dtype, char *to, const char *from) {
   for (size_t i = 0; i < (size_t)(BLOCK * size_of(dtype)); i += sizeof(words)) {
     words bits;

@@ -154,7 +154,7 @@ HETRA_INLINE void scale_batch(hetra_dtype dtype, hetra_quant_format format,
     store_words(groups->factors + i, (words)make_scales(format, given, amax, groups->scales + i));
     usual &= (words)(amax < __builtin_inff());
   }
-  // A loop of their own keeps the divisions out of that one's long chain.
+  // A loop of their own keeps the divisions out of the scales' long dependency chain.
   for (int64_t i = 0; i < count; i += LANES) {
     floats factors = make_factors(format, given, (floats)load_words(groups->factors + i));
     store_words(groups->factors + i, (words)factors);

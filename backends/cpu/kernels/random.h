@@ -4,7 +4,7 @@
 
 #include "cpu/kernels/isa.h"
 
-// For any kind that has a hetra_draw.
+// Runs a kernel of any kind that has a hetra_draw.
 HETRA_NOINLINE void hetra_cpu_draw(const hetra_isa *isa, const hetra_kernel *kernel);
 
 #endif

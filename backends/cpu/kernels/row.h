@@ -17,7 +17,7 @@ typedef struct form {
   bool total, no_sum;
 } form;
 
-// A row's description, in locals that the stores cannot be thought to change.
+// A row's description, copied to locals so that the compiler knows that no store aliases it.
 typedef struct pipeline {
   hetra_row row;
   hetra_strip first, second;
@@ -50,7 +50,7 @@ HETRA_INLINE block sum_directly(form f, const pipeline *p, int64_t length) {
   FOR_DIRECT (at, length) {
     FOR_LINES (offset, f.dtype, at) {
       hetra_prefetch_to_write(p->write_prefetch + offset + HETRA_WRITE_PREFETCH_DISTANCE);
-      // With a norm this is left to the second pass, which would otherwise leave memory idle.
+      // With a norm, the second pass prefetches instead, since it would leave memory idle.
       if (!f.norm) hetra_prefetch(p->upcoming[0] + offset);
     }
     squares = sum_block(f, p, at, squares);
@@ -162,7 +162,7 @@ static HETRA_NOINLINE void norm_pass(const hetra_row *row, float inverse) {
   FOR_DTYPE(dtype, row->dtype, norm_pass_in(dtype, row, inverse));
 }
 
-// A norm that has nowhere to go, and is made a window at a time as the quantiser asks for it.
+// A norm with no output buffer, which is made a window at a time as the quantiser asks for it.
 typedef struct unwritten_norm {
   window window;
   const hetra_row *row;
@@ -239,6 +239,10 @@ static void copy_row(const hetra_row *row) {
 }
 
 static void row_kernel(const hetra_row *row) {
+  assert(row->mixture || row->source_count > 0);
+  assert(!row->copy_next || (row->write_prefetch && row->sum.data));
+  assert(!row->second_output || row->norm.data);
+  assert(!row->norm.data || (row->sum.data && row->gamma.data));
   if (row->source_count > 1 || row->residual.data || row->norm.data || row->total.data ||
       row->quant || row->mixture) {
     WITH_IEEE_MODE(run_row(row));

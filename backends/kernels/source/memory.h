@@ -137,7 +137,7 @@ INLINE void store_packed(strip to, int size, chunk value) {
   if (size == 4) QUAD_AT(to, 1) = half_of(value, 1);
 }
 
-// In these two, `packed` promises is_packed, and is a constant.
+// In loading and storing a chunk, `packed` promises is_packed, and is a constant.
 
 // For sizes 2 and 4. Elements beyond the count are zeros.
 INLINE chunk load_chunk(strip from, int size, int count, bool packed) {

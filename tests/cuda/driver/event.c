@@ -1,4 +1,4 @@
-// Events. Each record makes a mark, to which later waits bind.
+// Events. Each record makes a completion, to which later waits bind.
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <time.h>
@@ -16,18 +16,18 @@ typedef struct page {
   counters *counters;
 } page;
 
-typedef struct mark {
+typedef struct completion {
   int references;
   bool is_reached;
   double milliseconds;
   page *page;  // if it is an interprocess event's, with its number there
   uint64_t number;
-} mark;
+} completion;
 
 struct CUevent_st {
   CUcontext context;
   unsigned flags;
-  mark *newest;
+  completion *newest;
   page *page;
   captured_point captured;
 };
@@ -39,51 +39,52 @@ static void page_release(page *held) {
   free(held);
 }
 
-static mark *mark_create(page *shared, uint64_t number) {
-  mark *made = zeroed(sizeof *made);
-  *made = (mark){.references = 1, .page = shared, .number = number};
+static completion *completion_create(page *shared, uint64_t number) {
+  completion *made = zeroed(sizeof *made);
+  *made = (completion){.references = 1, .page = shared, .number = number};
   if (shared) shared->references++;
   return made;
 }
 
-static void mark_release(mark *held) {
+static void completion_release(completion *held) {
   if (!held || --held->references) return;
   page_release(held->page);
   free(held);
 }
 
 static bool is_reached(const void *argument) {
-  const mark *point = argument;
+  const completion *point = argument;
   return !point ||
          (point->page ? point->page->counters->reached >= point->number : point->is_reached);
 }
 
-// A reference to the mark of the newest record by any process, or NULL if there has been none.
-static mark *newest_mark(CUevent event) {
-  if (event->page) return mark_create(event->page, event->page->counters->recorded);
+// A reference to the completion of the newest record by any process, or NULL if there has been
+// none.
+static completion *newest_completion(CUevent event) {
+  if (event->page) return completion_create(event->page, event->page->counters->recorded);
   if (event->newest) event->newest->references++;
   return event->newest;
 }
 
 // ---- In a stream
 
-typedef struct mark_work {
+typedef struct completion_work {
   work base;
-  mark *mark;
-} mark_work;
+  completion *completion;
+} completion_work;
 
-static void reach_mark(work *self) {
-  mark *point = ((mark_work *)self)->mark;
+static void reach_completion(work *self) {
+  completion *point = ((completion_work *)self)->completion;
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   point->milliseconds = 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec;
   point->is_reached = true;
   if (point->page && !is_reached(point)) point->page->counters->reached = point->number;
-  mark_release(point);
+  completion_release(point);
 }
 
-static bool wait_is_over(work *self) { return is_reached(((mark_work *)self)->mark); }
-static void end_wait(work *self) { mark_release(((mark_work *)self)->mark); }
+static bool wait_is_over(work *self) { return is_reached(((completion_work *)self)->completion); }
+static void end_wait(work *self) { completion_release(((completion_work *)self)->completion); }
 
 CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
   CALL(CONTEXT);
@@ -92,13 +93,14 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
     return misuse(CUDA_ERROR_INVALID_HANDLE, "the event and the stream are of different contexts");
   }
   if (hEvent->page) TRY(capture_refuse_stream(hStream, "given an interprocess event"));
-  mark_release(hEvent->newest);
+  completion_release(hEvent->newest);
   hEvent->newest = NULL;
   hEvent->captured = capture_point(hStream);
   if (hStream->capture) return CUDA_SUCCESS;
-  hEvent->newest = mark_create(hEvent->page, hEvent->page ? ++hEvent->page->counters->recorded : 0);
+  hEvent->newest =
+      completion_create(hEvent->page, hEvent->page ? ++hEvent->page->counters->recorded : 0);
   hEvent->newest->references++;
-  mark_work record = {{.size = sizeof record, .retire = reach_mark}, hEvent->newest};
+  completion_work record = {{.size = sizeof record, .retire = reach_completion}, hEvent->newest};
   return stream_add(hStream, &record.base);
 }
 
@@ -108,8 +110,8 @@ CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags) {
   if (Flags) return misuse(CUDA_ERROR_NOT_SUPPORTED, "external waits are not simulated");
   if (hStream->capture || hEvent->captured.capture) return capture_wait(hStream, &hEvent->captured);
   if (settings.drop_event_waits) return CUDA_SUCCESS;
-  mark_work wait = {{.size = sizeof wait, .is_ready = wait_is_over, .retire = end_wait},
-                    newest_mark(hEvent)};
+  completion_work wait = {{.size = sizeof wait, .is_ready = wait_is_over, .retire = end_wait},
+                          newest_completion(hEvent)};
   return stream_add(hStream, &wait.base);
 }
 
@@ -120,18 +122,18 @@ CUresult cuEventQuery(CUevent hEvent) {
   TRY(capture_refuse_point(&hEvent->captured));
   scheduler_nudge();
   TRY(hEvent->context->fault);
-  mark *point = newest_mark(hEvent);
+  completion *point = newest_completion(hEvent);
   bool done = is_reached(point);
-  mark_release(point);
+  completion_release(point);
   return done ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuEventSynchronize(CUevent hEvent) {
   CALL(CONTEXT | UNSAFE);
   TRY(capture_refuse_point(&hEvent->captured));
-  mark *point = newest_mark(hEvent);
+  completion *point = newest_completion(hEvent);
   CUresult result = scheduler_run_until(hEvent->context, is_reached, point);
-  mark_release(point);
+  completion_release(point);
   return result;
 }
 
@@ -172,7 +174,7 @@ CUresult cuEventCreate(CUevent *phEvent, unsigned Flags) {
 
 CUresult cuEventDestroy(CUevent hEvent) {
   CALL(CONTEXT | RELEASES);
-  mark_release(hEvent->newest);
+  completion_release(hEvent->newest);
   page_release(hEvent->page);
   free(hEvent);
   live[SIMULATED_EVENTS]--;
