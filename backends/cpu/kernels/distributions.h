@@ -1,4 +1,4 @@
-// From Philox's words to values, as docs/random.md specifies, over the primitives of vector.h.
+// From Philox's words to values, as docs/numerics.md specifies, over the primitives of vector.h.
 #ifndef HETRA_CPU_KERNELS_DISTRIBUTIONS_H
 #define HETRA_CPU_KERNELS_DISTRIBUTIONS_H
 

@@ -1,5 +1,5 @@
-// Random values, as docs/random.md specifies. The polynomials are the CPU's, so that normal values
-// have its bits too.
+// Random values, as docs/numerics.md specifies. The polynomials are the CPU's, so that normal
+// values have its bits too.
 
 INLINE quad philox(uint64_t seed, uint64_t counter) {
   uint32_t low_key = (uint32_t)seed, high_key = (uint32_t)(seed >> 32);

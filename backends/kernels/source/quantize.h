@@ -1,4 +1,4 @@
-// The quantisers' arithmetic and the layouts of their scales, as docs/quantization.md specifies.
+// The quantisers' arithmetic and the layouts of their scales, as docs/fusion.md specifies.
 
 // What a row's quantiser needs.
 typedef struct quantizer {
