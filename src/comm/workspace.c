@@ -32,7 +32,7 @@ static hetra_status bytes_for(int64_t tokens, int64_t hidden_size, hetra_dtype d
   return HETRA_OK;
 }
 
-// A device's own ways are found when its fabric opens.
+// A device's own methods are found when its communicator opens.
 static hetra_status check_device(hetra_device device, const char *backend) {
   HETRA_TRY(hetra_device_check(device));
   if (device.type != HETRA_DEVICE_CPU || !*backend || strcmp(backend, SHARED_MEMORY) == 0) {

@@ -220,7 +220,7 @@ static void address_scattered_bytes(member *self) {
       hetra_channel_publish(channel, HETRA_EVERY_PEER, offset, 10);
     }
     assert_ok(hetra_channel_exchange(channel));
-    const char *theirs = hetra_channel_inbox(channel, 1 - self->rank) + 1 - self->rank;
+    const char *theirs = hetra_channel_peer_slot(channel, 1 - self->rank) + 1 - self->rank;
     for (int64_t i = 0; i < places * LENGTH; i++) {
       assert_int_equal(theirs[i / LENGTH * 29 % PLACES * PITCH + i % LENGTH], places + i / LENGTH);
     }

@@ -186,8 +186,8 @@ static void bind_outputs(const hetra_prims *prims, hetra_stretch at, hetra_row *
   const hetra_channel *channel = prims->channel;
   int32_t owner = (int32_t)(((at.row + 1) * channel->size - 1) / job->input.count);
   int64_t size = job->input.element_size;
-  row->residual =
-      (hetra_strip){hetra_channel_inbox(channel, owner) + hetra_residual_offset(job, at.row), size};
+  row->residual = (hetra_strip){
+      hetra_channel_peer_slot(channel, owner) + hetra_residual_offset(job, at.row), size};
   row->sum = row->norm.data
                  ? row->norm
                  : (hetra_strip){scratch_of(channel) + HETRA_LARGEST_SHARDED_ONE_SHOT, size};
@@ -243,7 +243,7 @@ HETRA_INLINE terms find_terms(const hetra_prims *prims, hetra_range range, hetra
       sources[rank] = prims->buffers[rank] + range.first * size;
       upcoming = hetra_prims_following(prims, sources[rank]);
     } else {
-      posted = hetra_channel_inbox(channel, rank) + offset_in_slot(prims, rank, channel->rank);
+      posted = hetra_channel_peer_slot(channel, rank) + offset_in_slot(prims, rank, channel->rank);
       sources[rank] = posted;
     }
   }

@@ -41,7 +41,7 @@ static hetra_status two_shot(hetra_prims *prims, hetra_range piece, hetra_range 
   // Each rank starts with a different peer, so that they do not all pull from one core.
   for (int32_t i = 1; i < channel->size; i++) {
     int32_t peer = (channel->rank + i) % channel->size;
-    hetra_prims_finish(prims, share_of(prims, piece, peer), hetra_channel_inbox(channel, peer),
+    hetra_prims_finish(prims, share_of(prims, piece, peer), hetra_channel_peer_slot(channel, peer),
                        share_of(prims, next, peer));
   }
   return HETRA_OK;

@@ -69,7 +69,7 @@ static hetra_status agree_on_counts(hetra_channel *channel, const job *j, int64_
   for (int32_t rank = 0; rank < channel->size; rank++) {
     counts theirs = rank == channel->rank
                         ? (counts){part_of(j, INPUT, rank).count}
-                        : ((const counts *)hetra_channel_inbox(channel, rank))[channel->rank];
+                        : ((const counts *)hetra_channel_peer_slot(channel, rank))[channel->rank];
     HETRA_TRY(hetra_check_count(channel, rank, theirs.count, part_of(j, OUTPUT, rank).count));
     most = hetra_max(most, theirs.longest);
   }
@@ -101,7 +101,7 @@ static int64_t cell_offset(const job *j, int32_t writer, int32_t reader) {
 }
 
 static char *cell_from(const cursor *c, int32_t peer) {
-  return hetra_channel_inbox(c->channel, peer) + cell_offset(c->job, peer, c->channel->rank);
+  return hetra_channel_peer_slot(c->channel, peer) + cell_offset(c->job, peer, c->channel->rank);
 }
 
 // `peer` may be HETRA_EVERY_PEER.

@@ -127,7 +127,7 @@ static void collect_results(schedule *s, int32_t peer, int64_t sent) {
     int64_t place;
     hetra_range window = window_of(s, p, peer, sent, &place);
     if (window.count == 0) continue;
-    char *packed = hetra_channel_inbox(s->prims.channel, peer) + place;
+    char *packed = hetra_channel_peer_slot(s->prims.channel, peer) + place;
     if (p->rows) {
       hetra_prims_collect(&s->prims, p->rows, window, packed, next);
     } else {

@@ -34,8 +34,9 @@ static hetra_status run_status_gather(hetra_channel *channel, const hetra_call *
   hetra_channel_publish(channel, HETRA_EVERY_PEER, 0, sizeof p->mine);
   HETRA_TRY(hetra_channel_exchange(channel));
   for (int32_t rank = channel->size - 1; rank >= 0; rank--) {
-    const status_entry *theirs =
-        rank == channel->rank ? &p->mine : (const status_entry *)hetra_channel_inbox(channel, rank);
+    const status_entry *theirs = rank == channel->rank
+                                     ? &p->mine
+                                     : (const status_entry *)hetra_channel_peer_slot(channel, rank);
     if (p->size) memcpy(p->all + (size_t)rank * p->size, theirs->bytes, p->size);
     if (theirs->status != HETRA_OK) *p->first_failure = *theirs;
   }

@@ -14,7 +14,7 @@ typedef struct header {
 #define BODY_BYTES (HETRA_SLOT_BYTES - (int64_t)sizeof(header))
 
 static const header *header_from(const hetra_channel *channel, int32_t peer) {
-  return (const header *)hetra_channel_inbox(channel, peer);
+  return (const header *)hetra_channel_peer_slot(channel, peer);
 }
 
 static hetra_status exchange(hetra_channel *channel, const hetra_host_barrier *task) {
@@ -136,7 +136,7 @@ static void receive_chunks(const cursor *c) {
     int64_t bytes = hetra_min(task->traffic.receives[peer] - c->done, c->chunk);
     if (peer == c->channel->rank || bytes <= 0) continue;
     memcpy(task->incoming + peer * task->cell + c->done,
-           hetra_channel_inbox(c->channel, peer) + place_of(c, peer, c->channel->rank),
+           hetra_channel_peer_slot(c->channel, peer) + place_of(c, peer, c->channel->rank),
            (size_t)bytes);
   }
 }

@@ -116,7 +116,7 @@ static hetra_status agree_on_lanes(hetra_channel *channel, int32_t *lanes) {
   HETRA_TRY(hetra_channel_exchange(channel));
   for (int32_t rank = 0, theirs; rank < channel->size; rank++) {
     if (rank == channel->rank) continue;
-    memcpy(&theirs, hetra_channel_inbox(channel, rank), sizeof theirs);
+    memcpy(&theirs, hetra_channel_peer_slot(channel, rank), sizeof theirs);
     if (theirs < *lanes) *lanes = theirs;
   }
   return HETRA_OK;

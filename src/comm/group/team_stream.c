@@ -1,4 +1,4 @@
-// The public face of teams. A team's streams are copies of the inline one that know their place.
+// The calls of hetra/team.h. A team's streams are copies of the inline one that know their place.
 #include "base/os/heap.h"
 #include "comm/group/group.h"
 #include "hetra/team.h"

@@ -181,13 +181,13 @@ static inline char *hetra_channel_slot(const hetra_channel *channel, int32_t ran
              : hetra_channel_lane(channel, (uint32_t)rank)->slots[step % 2];
 }
 
-// The slot to fill before the next post. It may be the one that hetra_channel_inbox gives.
+// The slot to fill before the next post. It may be the one that hetra_channel_peer_slot gives.
 static inline char *hetra_channel_outbox(const hetra_channel *channel) {
   return hetra_channel_slot(channel, channel->rank, channel->step + 1);
 }
 
 // What a peer posted in the step that this rank has just waited for.
-static inline char *hetra_channel_inbox(const hetra_channel *channel, int32_t peer) {
+static inline char *hetra_channel_peer_slot(const hetra_channel *channel, int32_t peer) {
   assert(peer != channel->rank && channel->arrived == channel->size);
   return hetra_channel_slot(channel, peer, channel->step);
 }
