@@ -28,7 +28,7 @@ HETRA_CALL hetra_status hetra_workspace_create(hetra_group *group,
                                                const hetra_workspace_options *options,
                                                hetra_workspace **workspace);
 
-// Neither waits, and calls already queued still run. Both accept NULL.
+// Retain and release accept NULL and do not wait. Calls already queued still run.
 HETRA_API hetra_workspace *hetra_workspace_retain(hetra_workspace *workspace);
 HETRA_API void hetra_workspace_release(hetra_workspace *workspace);
 

@@ -29,27 +29,27 @@ bool py_borrow(py_call *call, const char *name, PyObject *object, py_access acce
   hetra_view *borrowed = &call->views[call->count];
   hetra_tensor *own = py_tensor_of(object);
   const hetra_view *at_hand = own ? NULL : view_at_hand(call, object);
-  py_loan loan = {NULL};
+  py_foreign_tensor foreign = {NULL};
   if (own || at_hand) {
     *borrowed = own ? *hetra_tensor_view(own) : *at_hand;
-    loan = (py_loan){Py_NewRef(object), .is_torch = !own};
+    foreign = (py_foreign_tensor){Py_NewRef(object), .is_torch = !own};
   } else if (!check_autograd(call, name, object, access) ||
-             !py_dlpack_borrow(name, object, access, borrowed, &loan)) {
+             !py_dlpack_borrow(name, object, access, borrowed, &foreign)) {
     return false;
   }
   int32_t index = call->count++;
-  call->owners[index] = loan.owner;
-  call->torch |= (uint32_t)loan.is_torch << index;
+  call->owners[index] = foreign.owner;
+  call->torch |= (uint32_t)foreign.is_torch << index;
   call->written |= (uint32_t)(access == PY_WRITE) << index;
   *view = borrowed;
-  if (!loan.producer) {
+  if (!foreign.producer) {
     call->uses_current |= borrowed->device.type != HETRA_DEVICE_CPU;
     return true;
   }
-  if (!call->producer) call->producer = hetra_stream_retain(loan.producer);
-  if (loan.producer == call->producer) call->producers |= UINT32_C(1) << index;
-  bool ordered = py_check(hetra_stream_wait_stream(call->producer, loan.producer));
-  hetra_stream_release(loan.producer);
+  if (!call->producer) call->producer = hetra_stream_retain(foreign.producer);
+  if (foreign.producer == call->producer) call->producers |= UINT32_C(1) << index;
+  bool ordered = py_check(hetra_stream_wait_stream(call->producer, foreign.producer));
+  hetra_stream_release(foreign.producer);
   return ordered;
 }
 
@@ -102,7 +102,8 @@ static PyObject *anchor(PyObject *owner, bool is_torch) {
 }
 
 // Hetra keeps its own tensors. Leaves `keep` as it is if there is nothing else to keep.
-static bool keep_except(const py_call *call, uint32_t skipped, PyObject *also, py_keep **keep) {
+static bool keep_except(const py_call *call, uint32_t skipped, PyObject *also,
+                        py_keepalive **keep) {
   PyObject *kept[PY_MAX_BORROWED + 1];
   int32_t count = 0;
   bool anchored = true;
@@ -111,7 +112,7 @@ static bool keep_except(const py_call *call, uint32_t skipped, PyObject *also, p
     if (call->views[i].storage || (skipped >> i & 1)) continue;
     anchored = (kept[count++] = anchor(call->owners[i], call->torch >> i & 1));
   }
-  bool succeeded = anchored && (count == 0 || (*keep = py_keep_create(count, kept)));
+  bool succeeded = anchored && (count == 0 || (*keep = py_keepalive_create(count, kept)));
   while (count > 0) Py_XDECREF(kept[--count]);
   return succeeded;
 }
@@ -121,8 +122,8 @@ static bool keep_others(py_call *call) {
   return keep_except(call, call->stream == call->producer ? call->producers : 0, NULL, &call->keep);
 }
 
-py_keep *py_call_keep_all(const py_call *call, PyObject *also) {
-  py_keep *keep = NULL;
+py_keepalive *py_call_keep_all(const py_call *call, PyObject *also) {
+  py_keepalive *keep = NULL;
   return keep_except(call, 0, also ? also : Py_None, &keep) ? keep : NULL;
 }
 
@@ -151,7 +152,9 @@ bool py_call_begin(py_call *call) {
 
 static hetra_status do_nothing(PY_UNUSED void *argument) { return HETRA_OK; }
 
-static void let_go(void *keep, PY_UNUSED hetra_status outcome) { py_keep_release(*(void **)keep); }
+static void release_kept(void *keep, PY_UNUSED hetra_status outcome) {
+  py_keepalive_release(*(void **)keep);
+}
 
 // The stream now keeps other libraries' memory, which the caller may well have let go.
 static void charge_for_others(const py_call *call) {
@@ -165,9 +168,9 @@ static void charge_for_others(const py_call *call) {
 
 static hetra_status follow_up(py_call *call) {
   if (call->keep) {
-    hetra_task task = {do_nothing, let_go};
+    hetra_task task = {do_nothing, release_kept};
     // If it cannot be queued, the call's own references last until the stream has passed.
-    if (hetra_stream_submit(call->stream, task, &call->keep, sizeof(py_keep *)) != HETRA_OK) {
+    if (hetra_stream_submit(call->stream, task, &call->keep, sizeof(py_keepalive *)) != HETRA_OK) {
       HETRA_TRY(hetra_stream_synchronize(call->stream));
     }
     charge_for_others(call);
@@ -200,20 +203,20 @@ bool py_to_tensor(const char *name, PyObject *object, py_access access, hetra_te
     return true;
   }
   hetra_view view;
-  py_loan loan;
+  py_foreign_tensor foreign;
   if (!py_check_autograd(name, object, access) ||
-      !py_dlpack_borrow(name, object, access, &view, &loan))
+      !py_dlpack_borrow(name, object, access, &view, &foreign))
     return false;
-  bool ready = py_check(follow_producer(loan.producer)) &&
-               py_torch_count_writes(&loan.owner, loan.is_torch && access == PY_WRITE);
-  PyObject *kept = ready ? anchor(loan.owner, loan.is_torch) : NULL;
-  py_keep *keep = kept ? py_keep_create(1, &kept) : NULL;
+  bool ready = py_check(follow_producer(foreign.producer)) &&
+               py_torch_count_writes(&foreign.owner, foreign.is_torch && access == PY_WRITE);
+  PyObject *kept = ready ? anchor(foreign.owner, foreign.is_torch) : NULL;
+  py_keepalive *keep = kept ? py_keepalive_create(1, &kept) : NULL;
   Py_XDECREF(kept);
-  hetra_stream_release(loan.producer);
-  Py_DECREF(loan.owner);
+  hetra_stream_release(foreign.producer);
+  Py_DECREF(foreign.owner);
   if (!keep) return false;
-  uint32_t flags = HETRA_TENSOR_SHARED | (loan.read_only ? HETRA_TENSOR_READ_ONLY : 0);
-  if (py_check(hetra_tensor_wrap(&view, flags, py_keep_release, keep, tensor))) return true;
-  py_keep_release(keep);
+  uint32_t flags = HETRA_TENSOR_SHARED | (foreign.read_only ? HETRA_TENSOR_READ_ONLY : 0);
+  if (py_check(hetra_tensor_wrap(&view, flags, py_keepalive_release, keep, tensor))) return true;
+  py_keepalive_release(keep);
   return false;
 }

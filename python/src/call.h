@@ -32,7 +32,7 @@ typedef struct py_call {
   PyObject *given;
   hetra_stream *producer;  // that library's
   hetra_stream *follower;  // which is to wait for the operation
-  py_keep *keep;
+  py_keepalive *keep;
   bool uses_current;    // some tensor is only ready on Hetra's current stream
   int8_t is_recording;  // 1 or -1 once autograd has been asked
   uint32_t producers;   // bit i is set if view i is of that library
@@ -62,7 +62,7 @@ PyObject *py_borrow_output(py_call *call, const char *name, PyObject *given, PyO
 static inline void py_call_keep_last(py_call *call) { call->views[call->count - 1].storage = NULL; }
 
 // Keeps the tensors, and `also` unless it is NULL, for work that outlasts its place in the stream.
-py_keep *py_call_keep_all(const py_call *call, PyObject *also);
+py_keepalive *py_call_keep_all(const py_call *call, PyObject *also);
 
 // Queues the operation without the GIL, as PY_UNLOCKED does, and keeps the tensors until the stream
 // has passed it. A call runs once.

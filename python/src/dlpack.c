@@ -102,18 +102,19 @@ static PyObject *consume(const char *name, PyObject *capsule) {
   return py_dlpack_capsule(managed, versioned);
 }
 
-static bool open_capsule(const char *name, py_loan *loan, hetra_dlpack_tensor *described) {
-  if (PyCapsule_IsValid(loan->owner, LEGACY)) {
-    *described = ((hetra_dlpack_legacy *)PyCapsule_GetPointer(loan->owner, LEGACY))->dl_tensor;
+static bool open_capsule(const char *name, py_foreign_tensor *foreign,
+                         hetra_dlpack_tensor *described) {
+  if (PyCapsule_IsValid(foreign->owner, LEGACY)) {
+    *described = ((hetra_dlpack_legacy *)PyCapsule_GetPointer(foreign->owner, LEGACY))->dl_tensor;
     return true;
   }
-  const hetra_dlpack_versioned *managed = PyCapsule_GetPointer(loan->owner, VERSIONED);
+  const hetra_dlpack_versioned *managed = PyCapsule_GetPointer(foreign->owner, VERSIONED);
   if (managed->major != HETRA_DLPACK_MAJOR) {
     return py_fail(PyExc_TypeError, "%s is DLPack %u.%u, but Hetra reads %d.x", name,
                    managed->major, managed->minor, HETRA_DLPACK_MAJOR);
   }
   // A write to a copy would be lost.
-  loan->read_only = managed->flags & (HETRA_DLPACK_READ_ONLY | IS_COPIED);
+  foreign->read_only = managed->flags & (HETRA_DLPACK_READ_ONLY | IS_COPIED);
   *described = managed->dl_tensor;
   return true;
 }
@@ -233,37 +234,37 @@ static bool wrap_torch_stream(hetra_device device, void *native, hetra_stream **
   return true;
 }
 
-static bool describe(const char *name, PyObject *object, kind its, py_loan *loan,
+static bool describe(const char *name, PyObject *object, kind its, py_foreign_tensor *foreign,
                      hetra_dlpack_tensor *described) {
   if (its.is_wrapper) {
     return py_wrong_type(name, "a tensor with memory of its own (as from to_local())", object);
   }
   if (its.table && its.is_torch && its.table->describe_object) {
     // This way allocates nothing. It cannot say "read-only", which PyTorch's tensors never are.
-    loan->owner = Py_NewRef(object);
-    loan->is_torch = true;
+    foreign->owner = Py_NewRef(object);
+    foreign->is_torch = true;
     return its.table->describe_object(object, described) == 0 || refused(name);
   }
   if (its.table) {
     hetra_dlpack_versioned *managed;
     if (its.table->managed_from_object(object, &managed) != 0) return refused(name);
-    loan->owner = py_dlpack_capsule(managed, true);
+    foreign->owner = py_dlpack_capsule(managed, true);
   } else {
     // Without a table, PyTorch refuses a tensor that requires gradients.
     PyObject *plain =
         its.is_torch ? PyObject_CallMethod(object, "detach", NULL) : Py_NewRef(object);
-    loan->owner = plain ? ask_for_capsule(name, plain) : NULL;
+    foreign->owner = plain ? ask_for_capsule(name, plain) : NULL;
     Py_XDECREF(plain);
   }
-  return loan->owner && open_capsule(name, loan, described);
+  return foreign->owner && open_capsule(name, foreign, described);
 }
 
 static bool borrow(const char *name, PyObject *object, py_access access, hetra_view *view,
-                   py_loan *loan) {
+                   py_foreign_tensor *foreign) {
   kind its = kind_of(object);
   hetra_dlpack_tensor described = {0};
-  if (!describe(name, object, its, loan, &described)) return false;
-  if (access == PY_WRITE && loan->read_only) {
+  if (!describe(name, object, its, foreign, &described)) return false;
+  if (access == PY_WRITE && foreign->read_only) {
     return py_fail(PyExc_ValueError, "%s is written, but it is read-only", name);
   }
   hetra_status status = hetra_view_from_dlpack(&described, view);
@@ -280,15 +281,15 @@ static bool borrow(const char *name, PyObject *object, py_access access, hetra_v
   if (its.table->current_stream(described.device_type, described.device_id, &native) != 0) {
     return refused(name);
   }
-  return its.is_torch ? wrap_torch_stream(view->device, native, &loan->producer)
-                      : py_check(hetra_stream_wrap(view->device, native, &loan->producer));
+  return its.is_torch ? wrap_torch_stream(view->device, native, &foreign->producer)
+                      : py_check(hetra_stream_wrap(view->device, native, &foreign->producer));
 }
 
 bool py_dlpack_borrow(const char *name, PyObject *object, py_access access, hetra_view *view,
-                      py_loan *loan) {
-  *loan = (py_loan){NULL};
-  if (borrow(name, object, access, view, loan)) return true;
-  Py_CLEAR(loan->owner);
+                      py_foreign_tensor *foreign) {
+  *foreign = (py_foreign_tensor){NULL};
+  if (borrow(name, object, access, view, foreign)) return true;
+  Py_CLEAR(foreign->owner);
   return false;
 }
 

@@ -5,17 +5,17 @@
 #include "call.h"
 
 // Another library's tensor.
-typedef struct py_loan {
+typedef struct py_foreign_tensor {
   PyObject *owner;  // a reference that keeps the memory
   bool is_torch;    // then the owner is the tensor itself, which keeps it only for now
   bool read_only;
-  // If set, the tensor is ready on this stream of its library's, to which the loan has a
+  // If set, the tensor is ready on this stream of its library's, to which this struct has a
   // reference. Otherwise it is ready on Hetra's current stream.
   hetra_stream *producer;
-} py_loan;
+} py_foreign_tensor;
 
 bool py_dlpack_borrow(const char *name, PyObject *object, py_access access, hetra_view *view,
-                      py_loan *loan);
+                      py_foreign_tensor *foreign);
 
 bool py_is_torch(PyObject *object);
 

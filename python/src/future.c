@@ -120,7 +120,7 @@ PY_FUNCTION(done, "done", "($self)", "Whether it has finished, well or not.") {
 
 static void call_back(void *context, PY_UNUSED hetra_status outcome,
                       PY_UNUSED hetra_tensor *value) {
-  py_keep *keep = context;
+  py_keepalive *keep = context;
   py_entry entry;
   if (py_enter(&entry) == HETRA_OK) {
     PyObject *returned = PyObject_CallFunctionObjArgs(keep->objects[0], keep->objects[1], NULL);
@@ -128,7 +128,7 @@ static void call_back(void *context, PY_UNUSED hetra_status outcome,
     Py_XDECREF(returned);
     py_leave(entry);
   }
-  py_keep_release(keep);
+  py_keepalive_release(keep);
 }
 
 PY_FUNCTION(
@@ -136,12 +136,12 @@ PY_FUNCTION(
     "Calls fn(self) on the thread that finishes it, or now. fn must not wait for a stream.") {
   PyObject *objects[] = {arguments[0], self};
   if (!PyCallable_Check(objects[0])) return py_none_if(py_wrong_type("fn", "callable", objects[0]));
-  py_keep *keep = py_keep_create(2, objects);
+  py_keepalive *keep = py_keepalive_create(2, objects);
   if (!keep) return NULL;
   hetra_future *future = hetra_future_retain(cast(self)->future);
   bool added = PY_UNLOCKED(hetra_future_on_completion(future, call_back, keep));
   hetra_future_release(future);
-  if (!added) py_keep_release(keep);
+  if (!added) py_keepalive_release(keep);
   return py_none_if(added);
 }
 

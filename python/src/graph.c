@@ -170,12 +170,12 @@ PY_FUNCTION(compile, "_compile",
 // ---- Running
 
 static void end_run(void *keep, PY_UNUSED hetra_status outcome, PY_UNUSED hetra_tensor *value) {
-  py_keep_release(keep);
+  py_keepalive_release(keep);
 }
 
 // Takes over `keep`. `views` are the inputs and then the outputs.
 static hetra_status start_run(hetra_graph *graph, const hetra_view *views, int32_t inputs,
-                              int32_t outputs, hetra_stream *stream, py_keep *keep,
+                              int32_t outputs, hetra_stream *stream, py_keepalive *keep,
                               hetra_future **future) {
   hetra_status status =
       hetra_graph_run(graph, inputs, views, outputs, views + inputs, stream, future);
@@ -221,12 +221,12 @@ PY_FUNCTION(start, "_start", "($self, tensors, inputs, value, stream=None)",
   }
   hetra_tensor **tensors = calloc((size_t)count + 1, sizeof(hetra_tensor *));
   hetra_view *views = calloc((size_t)count + 1, sizeof *views);
-  py_keep *keep = NULL;
+  py_keepalive *keep = NULL;
   hetra_future *future = NULL;
   if (!tensors || !views) PyErr_NoMemory();
   bool started =
       tensors && views && to_tensors(arguments[0], count, inputs, stream, tensors, views) &&
-      (keep = py_keep_create(1, &self)) &&
+      (keep = py_keepalive_create(1, &self)) &&
       PY_UNLOCKED(start_run(graph, views, inputs, count - inputs, stream, keep, &future));
   for (int32_t i = 0; tensors && i < count; i++) hetra_tensor_release(tensors[i]);
   free(views);

@@ -15,9 +15,9 @@ bool py_is_group(const char *name, PyObject *object) {
          py_wrong_type(name, "a hetra.comm.Group", object);
 }
 
-PyObject *py_from_group(PyObject *type, bool formed, hetra_group *group) {
-  if (formed && !group) return py_none_if(true);
-  group_object *self = py_handle_adopt(type, formed, group, release_group);
+PyObject *py_from_group(PyObject *type, bool created, hetra_group *group) {
+  if (created && !group) return py_none_if(true);
+  group_object *self = py_handle_adopt(type, created, group, release_group);
   if (!self) return NULL;
   self->rank = hetra_group_rank(group);
   self->size = hetra_group_size(group);
@@ -52,15 +52,15 @@ bool py_to_group_options(PyObject *const *arguments, hetra_group_options *option
   return true;
 }
 
-// ---- Forming
+// ---- Creation
 
 PY_FUNCTION(from_launcher, "from_launcher", "($type, *, " PY_GROUP_OPTIONS ")",
             "All ranks of the job, as its launcher describes them; one rank if there is none.") {
   hetra_group_options options;
   hetra_group *group = NULL;
-  bool formed =
+  bool created =
       py_to_group_options(arguments, &options) && PY_UNLOCKED(hetra_group_create(&options, &group));
-  return py_from_group(self, formed, group);
+  return py_from_group(self, created, group);
 }
 
 PY_FUNCTION(from_id, "from_id", "($type, id, rank, size, *, " PY_GROUP_OPTIONS ")",
@@ -69,11 +69,11 @@ PY_FUNCTION(from_id, "from_id", "($type, id, rank, size, *, " PY_GROUP_OPTIONS "
   int32_t rank = 0, size = 0;
   hetra_group_options options;
   hetra_group *group = NULL;
-  bool formed =
+  bool created =
       py_to_bytes("id", arguments[0], &id, sizeof id) && py_to_int32("rank", arguments[1], &rank) &&
       py_to_int32("size", arguments[2], &size) && py_to_group_options(&arguments[3], &options) &&
       PY_UNLOCKED(hetra_group_create_with_id(&id, rank, size, &options, &group));
-  return py_from_group(self, formed, group);
+  return py_from_group(self, created, group);
 }
 
 typedef struct gatherer {
@@ -116,13 +116,13 @@ PY_FUNCTION(from_all_gather, "from_all_gather",
   int32_t rank = 0;
   hetra_group_options options;
   hetra_group *group = NULL;
-  bool formed =
+  bool created =
       (PyCallable_Check(arguments[0]) || py_wrong_type("all_gather", "callable", arguments[0])) &&
       py_to_int32("rank", arguments[1], &rank) && py_to_int32("size", arguments[2], &caller.size) &&
       py_to_group_options(&arguments[3], &options) &&
       PY_UNLOCKED(
           hetra_group_create_with_all_gather(gather, &caller, rank, caller.size, &options, &group));
-  return py_from_group(self, formed, group);
+  return py_from_group(self, created, group);
 }
 
 PY_FUNCTION(from_transport, "from_transport", "($type, transport, *, " PY_GROUP_OPTIONS ")",
@@ -130,10 +130,10 @@ PY_FUNCTION(from_transport, "from_transport", "($type, transport, *, " PY_GROUP_
   hetra_group_options options;
   hetra_transport transport;
   hetra_group *group = NULL;
-  bool formed = py_to_group_options(&arguments[1], &options) &&
-                py_to_transport(arguments[0], &transport) &&
-                PY_UNLOCKED(hetra_group_create_with_transport(&transport, &options, &group));
-  return py_from_group(self, formed, group);
+  bool created = py_to_group_options(&arguments[1], &options) &&
+                 py_to_transport(arguments[0], &transport) &&
+                 PY_UNLOCKED(hetra_group_create_with_transport(&transport, &options, &group));
+  return py_from_group(self, created, group);
 }
 
 PY_FUNCTION(from_store, "_from_store", "($type, store, rank, size, *, " PY_GROUP_OPTIONS ")",
@@ -142,11 +142,11 @@ PY_FUNCTION(from_store, "_from_store", "($type, store, rank, size, *, " PY_GROUP
   int32_t rank = 0, size = 0;
   hetra_group_options options;
   hetra_group *group = NULL;
-  bool formed = py_to_int32("rank", arguments[1], &rank) &&
-                py_to_int32("size", arguments[2], &size) &&
-                py_to_group_options(&arguments[3], &options) &&
-                PY_UNLOCKED(hetra_group_create_with_store(&store, rank, size, &options, &group));
-  return py_from_group(self, formed, group);
+  bool created = py_to_int32("rank", arguments[1], &rank) &&
+                 py_to_int32("size", arguments[2], &size) &&
+                 py_to_group_options(&arguments[3], &options) &&
+                 PY_UNLOCKED(hetra_group_create_with_store(&store, rank, size, &options, &group));
+  return py_from_group(self, created, group);
 }
 
 PY_FUNCTION(from_mpi_handle, "_from_mpi_handle", "($type, handle, *, " PY_GROUP_OPTIONS ")",
@@ -154,10 +154,10 @@ PY_FUNCTION(from_mpi_handle, "_from_mpi_handle", "($type, handle, *, " PY_GROUP_
   int32_t handle = 0;
   hetra_group_options options;
   hetra_group *group = NULL;
-  bool formed = py_to_int32("handle", arguments[0], &handle) &&
-                py_to_group_options(&arguments[1], &options) &&
-                PY_UNLOCKED(hetra_group_create_with_mpi_handle(handle, &options, &group));
-  return py_from_group(self, formed, group);
+  bool created = py_to_int32("handle", arguments[0], &handle) &&
+                 py_to_group_options(&arguments[1], &options) &&
+                 PY_UNLOCKED(hetra_group_create_with_mpi_handle(handle, &options, &group));
+  return py_from_group(self, created, group);
 }
 
 static bool to_members(PyObject *object, int32_t *size, int32_t *members) {
@@ -178,10 +178,10 @@ PY_FUNCTION(subgroup, "subgroup", "($self, members, *, " PY_GROUP_OPTIONS ")",
   int32_t size = 0, members[HETRA_MAX_GROUP_SIZE];
   hetra_group_options options;
   hetra_group *group = NULL;
-  bool formed = parent && to_members(arguments[0], &size, members) &&
-                py_to_group_options(&arguments[1], &options) &&
-                PY_UNLOCKED(hetra_group_create_subgroup(parent, size, members, &options, &group));
-  return py_from_group((PyObject *)Py_TYPE(self), formed, group);
+  bool created = parent && to_members(arguments[0], &size, members) &&
+                 py_to_group_options(&arguments[1], &options) &&
+                 PY_UNLOCKED(hetra_group_create_subgroup(parent, size, members, &options, &group));
+  return py_from_group((PyObject *)Py_TYPE(self), created, group);
 }
 
 PY_FUNCTION(split, "split", "($self, color=None, key=0, *, " PY_GROUP_OPTIONS ")",
@@ -191,11 +191,11 @@ PY_FUNCTION(split, "split", "($self, color=None, key=0, *, " PY_GROUP_OPTIONS ")
   int32_t color = HETRA_NO_COLOR, key = 0;
   hetra_group_options options;
   hetra_group *group = NULL;
-  bool formed = parent && py_to_int32("color", arguments[0], &color) &&
-                py_to_int32("key", arguments[1], &key) &&
-                py_to_group_options(&arguments[2], &options) &&
-                PY_UNLOCKED(hetra_group_split(parent, color, key, &options, &group));
-  return py_from_group((PyObject *)Py_TYPE(self), formed, group);
+  bool created = parent && py_to_int32("color", arguments[0], &color) &&
+                 py_to_int32("key", arguments[1], &key) &&
+                 py_to_group_options(&arguments[2], &options) &&
+                 PY_UNLOCKED(hetra_group_split(parent, color, key, &options, &group));
+  return py_from_group((PyObject *)Py_TYPE(self), created, group);
 }
 
 // ---- Its state

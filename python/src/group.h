@@ -4,14 +4,14 @@
 
 #include "handle.h"
 
-// ---- The type, and ways to form one (group.c)
+// ---- The type, and ways to create one (group.c)
 
 #define PY_USE_GROUP(name, object) PY_USE(hetra_group, name, object, "the group")
 
 bool py_is_group(const char *name, PyObject *object);
 
 // As py_handle_adopt, with Group or a subclass. No group gives None.
-PyObject *py_from_group(PyObject *type, bool formed, hetra_group *group);
+PyObject *py_from_group(PyObject *type, bool created, hetra_group *group);
 
 // A signature ends with these, and `arguments` points at the first.
 #define PY_GROUP_OPTIONS "name=None, timeout=None, spin=None, numa_node=None, host=None"

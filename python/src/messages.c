@@ -109,17 +109,18 @@ static bool to_message(py_call *call, bool sends, PyObject *const *arguments,
                    &message->view);
 }
 
-static void let_go(void *keep, PY_UNUSED hetra_status outcome, PY_UNUSED hetra_tensor *value) {
-  py_keep_release(keep);
+static void release_kept(void *keep, PY_UNUSED hetra_status outcome,
+                         PY_UNUSED hetra_tensor *value) {
+  py_keepalive_release(keep);
 }
 
 // Gives up `keep` once the message has ended. If it cannot learn when that is, it never does.
 static hetra_status begin(bool sends, hetra_group *group, const hetra_message *message,
-                          hetra_stream *stream, py_keep *keep, hetra_future **future) {
+                          hetra_stream *stream, py_keepalive *keep, hetra_future **future) {
   hetra_status status =
       (sends ? hetra_send_async : hetra_receive_async)(group, message, stream, future);
-  if (status == HETRA_OK) return hetra_future_on_completion(*future, let_go, keep);
-  py_keep_release(keep);
+  if (status == HETRA_OK) return hetra_future_on_completion(*future, release_kept, keep);
+  py_keepalive_release(keep);
   return status;
 }
 
@@ -135,10 +136,10 @@ static PyObject *pass_async(PyObject *self, bool sends, PyObject *const *argumen
     return NULL;
   }
   if (receipt) message.receipt = receipt_of(receipt);
-  py_keep *keep = py_call_keep_all(&call, receipt);
+  py_keepalive *keep = py_call_keep_all(&call, receipt);
   if (!keep) return NULL;
   if (!py_call_begin(&call)) {
-    py_keep_release(keep);
+    py_keepalive_release(keep);
     return NULL;
   }
   hetra_future *future = NULL;

@@ -148,7 +148,7 @@ PY_FUNCTION(leave, "__exit__", "($self, type, value, traceback, /)", "Restores t
 // ---- Python functions as work
 
 typedef struct launched {
-  py_keep *keep;  // the function and its arguments
+  py_keepalive *keep;  // the function and its arguments
   bool is_inline;
 } launched;
 
@@ -171,7 +171,7 @@ static hetra_status run_function(void *argument) {
 }
 
 static void finish_function(void *argument, PY_UNUSED hetra_status outcome) {
-  py_keep_release(((launched *)argument)->keep);
+  py_keepalive_release(((launched *)argument)->keep);
 }
 
 // Arrays and bytes say how much memory they keep alive. For anything else this gives -1.
@@ -190,11 +190,11 @@ static PyObject *launch(PyObject *self, PyObject *given) {
   PY_CALL(call, self);
   PyObject *objects[] = {function, PyTuple_GetSlice(given, 1, PY_SSIZE_T_MAX)};
   if (!objects[1]) return NULL;
-  launched job = {py_keep_create(2, objects), py_stream_is_inline(stream_of(self))};
+  launched job = {py_keepalive_create(2, objects), py_stream_is_inline(stream_of(self))};
   Py_DECREF(objects[1]);
   if (!job.keep) return NULL;
   if (!py_call_begin(&call)) {
-    py_keep_release(job.keep);
+    py_keepalive_release(job.keep);
     return NULL;
   }
   hetra_task task = {run_function, finish_function};

@@ -15,7 +15,7 @@ static _Atomic int32_t entering, under_lock;
 static atomic_bool closed;
 static _Thread_local bool has_closed;
 
-static _Atomic(py_keep *) released;  // pushing publishes an entry to whoever takes the list
+static _Atomic(py_keepalive *) released;  // pushing publishes an entry to whoever takes the list
 
 static bool begin_entering(void) {
   entering++;
@@ -113,9 +113,9 @@ void py_leave_under_lock(py_entry entry) {
   under_lock--;
 }
 
-py_keep *py_keep_create(int32_t count, PyObject *const *objects) {
-  py_keep *keep = malloc(sizeof *keep + (size_t)count * sizeof(PyObject *));
-  if (!keep) return (py_keep *)PyErr_NoMemory();
+py_keepalive *py_keepalive_create(int32_t count, PyObject *const *objects) {
+  py_keepalive *keep = malloc(sizeof *keep + (size_t)count * sizeof(PyObject *));
+  if (!keep) return (py_keepalive *)PyErr_NoMemory();
   keep->count = count;
   for (int32_t i = 0; i < count; i++) keep->objects[i] = Py_NewRef(objects[i]);
   return keep;
@@ -126,8 +126,8 @@ static int collect_when_asked(PY_UNUSED void *unused) {
   return 0;
 }
 
-void py_keep_release(void *pointer) {
-  py_keep *keep = pointer, *first = released;
+void py_keepalive_release(void *pointer) {
+  py_keepalive *keep = pointer, *first = released;
   do keep->next = first;
   while (!atomic_compare_exchange_weak(&released, &first, keep));
   if (first || !begin_entering()) return;
@@ -135,8 +135,8 @@ void py_keep_release(void *pointer) {
   entering--;
 }
 
-static void drop_all(py_keep *keep) {
-  for (py_keep *next; keep; keep = next) {
+static void drop_all(py_keepalive *keep) {
+  for (py_keepalive *next; keep; keep = next) {
     next = keep->next;
     for (int32_t i = 0; i < keep->count; i++) Py_XDECREF(keep->objects[i]);
     free(keep);

@@ -35,18 +35,18 @@ hetra_status py_enter_under_lock(py_entry *entry);
 void py_leave_under_lock(py_entry entry);
 
 // References that keep objects alive for queued work. Any thread may release them without the GIL.
-typedef struct py_keep {
-  struct py_keep *next;
+typedef struct py_keepalive {
+  struct py_keepalive *next;
   int32_t count;
   PyObject *objects[];
-} py_keep;
+} py_keepalive;
 
 // Adds a reference to each object.
-py_keep *py_keep_create(int32_t count, PyObject *const *objects);
+py_keepalive *py_keepalive_create(int32_t count, PyObject *const *objects);
 
 // Needs no GIL, and fits as a tensor's deleter. The references go at the next py_collect, which
 // follows every PY_UNLOCKED and which the interpreter is asked for.
-void py_keep_release(void *pointer);
+void py_keepalive_release(void *pointer);
 void py_collect(void);
 
 // ---- Waits that Ctrl-C interrupts, leaving the work alone (wait.c)
