@@ -183,7 +183,7 @@ bool hetra_shared_event_is_finished(hetra_shared_event *event, uint64_t version)
   if (!is_pending(state, version)) return true;
   uint32_t recorder_id = (uint32_t)state & ~PENDING;
   if (recorder_id == event->recorder_id ||
-      hetra_shared_memory_seat_is_taken(event->descriptor, recorder_id)) {
+      hetra_shared_memory_is_present(event->descriptor, recorder_id)) {
     return false;
   }
   // It may have finished the version just before it went. If not, it now never will.
@@ -203,7 +203,7 @@ static hetra_status become_recorder(hetra_shared_event *event) {
   if (!event->recorder_id) {
     uint32_t count = atomic_fetch_add(&event->control->recorder_count, 1);
     uint32_t recorder_id = (count << PROCESS_BITS | (uint32_t)hetra_process_id()) & ~PENDING;
-    status = hetra_shared_memory_take_seat(event->descriptor, recorder_id);
+    status = hetra_shared_memory_lock_presence(event->descriptor, recorder_id);
     if (status == HETRA_OK) event->recorder_id = recorder_id;
   }
   hetra_lock_release(&lock);

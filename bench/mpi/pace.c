@@ -16,14 +16,14 @@
 
 typedef struct shared {
   struct {
-    alignas(4096) _Atomic uint64_t meetings;
+    alignas(4096) _Atomic uint64_t arrivals;
     alignas(4096) char piece[PIECE + AHEAD];
   } ranks[2];
 } shared;
 
 static shared *both;
 static _Atomic uint64_t *mine, *theirs;
-static uint64_t meetings;
+static uint64_t arrivals;
 static int held;  // the piece that this core wrote last
 
 // Not an MPI window, which some of the peers' fastest settings cannot make.
@@ -36,15 +36,15 @@ bool pace_open(int rank) {
   MPI_Bcast(path, sizeof path, MPI_CHAR, 0, MPI_COMM_WORLD);
   both = mmap(NULL, sizeof *both, PROT_READ | PROT_WRITE, MAP_SHARED, open(path, O_RDWR), 0);
   if (both == MAP_FAILED) return false;
-  mine = &both->ranks[rank].meetings;
-  theirs = &both->ranks[1 - rank].meetings;
+  mine = &both->ranks[rank].arrivals;
+  theirs = &both->ranks[1 - rank].arrivals;
   held = rank;
   return true;
 }
 
 void pace_meet(void) {
-  atomic_store(mine, ++meetings);
-  while (atomic_load(theirs) < meetings) continue;
+  atomic_store(mine, ++arrivals);
+  while (atomic_load(theirs) < arrivals) continue;
 }
 
 double pace_flag_exchange(void) {

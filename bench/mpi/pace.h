@@ -1,4 +1,4 @@
-// Memory that two ranks share and that belongs to neither library: a meeting point, so that all
+// Memory that two ranks share and that belongs to neither library: a barrier, so that all
 // arms start alike, and a measure of what the cores themselves can do.
 #ifndef BENCH_PACE_H
 #define BENCH_PACE_H

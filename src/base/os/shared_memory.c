@@ -244,13 +244,13 @@ static struct flock lock_on(uint32_t number) {
   return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = number, .l_len = 1};
 }
 
-hetra_status hetra_shared_memory_take_seat(int descriptor, uint32_t number) {
+hetra_status hetra_shared_memory_lock_presence(int descriptor, uint32_t number) {
   struct flock byte = lock_on(number);
   return fcntl(descriptor, F_SETLK, &byte) == 0 ? HETRA_OK
                                                 : HETRA_FAIL_ERRNO("cannot lock shared memory");
 }
 
-bool hetra_shared_memory_seat_is_taken(int descriptor, uint32_t number) {
+bool hetra_shared_memory_is_present(int descriptor, uint32_t number) {
   struct flock byte = lock_on(number);
   return fcntl(descriptor, F_GETLK, &byte) != 0 || byte.l_type != F_UNLCK;
 }

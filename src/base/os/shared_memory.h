@@ -72,7 +72,7 @@ HETRA_MUST_CHECK hetra_status hetra_shared_memory_open(const hetra_shared_memory
 // A presence lock is a numbered file lock by which other processes can tell that this one is alive.
 // It is released when the process ends or closes any descriptor of the memory, and no child
 // inherits it.
-HETRA_MUST_CHECK hetra_status hetra_shared_memory_take_seat(int descriptor, uint32_t number);
-bool hetra_shared_memory_seat_is_taken(int descriptor, uint32_t number);  // by another process
+HETRA_MUST_CHECK hetra_status hetra_shared_memory_lock_presence(int descriptor, uint32_t number);
+bool hetra_shared_memory_is_present(int descriptor, uint32_t number);  // by another process
 
 #endif
