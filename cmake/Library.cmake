@@ -14,9 +14,10 @@ else()
   list(REMOVE_ITEM sources ${kernels}/avx2.c ${kernels}/avx512.c)
 endif()
 
-# The library must stay under 1 MB, so what no fast call runs through is not unrolled and cloned.
+# The library must stay under 1 MB, so folders with no hot loop are not unrolled and cloned.
 if(NOT HETRA_SANITIZE)
-  set(modest base/trace future graph comm/shm comm/net comm/sync comm/p2p comm/bootstrap comm/device)
+  set(modest base/os base/trace authoring future graph
+    comm/shm comm/net comm/sync comm/p2p comm/bootstrap comm/device)
   list(TRANSFORM modest REPLACE ".+" "src/\\0/*.c")
   file(GLOB modest ${modest})
   set_property(SOURCE ${modest} ${kernels}/scalar.c APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release,>:-O2>)

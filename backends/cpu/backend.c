@@ -1,7 +1,7 @@
 #include "cpu/backend.h"
 
 #include "base/os/pages.h"
-#include "cpu/activity.h"
+#include "base/trace/activity.h"
 #include "cpu/device.h"
 #include "cpu/event.h"
 #include "cpu/kernels/isa.h"
@@ -47,7 +47,7 @@ const hetra_backend hetra_cpu_backend = {
     .device_start = hetra_cpu_device_start,
     .device_synchronize = hetra_queue_synchronize_all,
     .device_free_memory = hetra_cpu_device_free_memory,
-    .device_utilization = hetra_cpu_device_utilization,
+    .device_utilization = hetra_activity_utilization,
     .allocate = allocate,
     .free = free_buffer,
     .stream_create = hetra_cpu_stream_create,

@@ -4,7 +4,7 @@
 #include "base/os/fork.h"
 #include "base/os/heap.h"
 #include "base/os/wait.h"
-#include "cpu/activity.h"
+#include "base/trace/activity.h"
 #include "cpu/device.h"
 
 // Tasks lie end to end in chunks, each followed by its argument. The worker hands a chunk back once

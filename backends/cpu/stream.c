@@ -3,7 +3,7 @@
 #include "base/os/error.h"
 #include "base/os/heap.h"
 #include "base/os/wait.h"
-#include "cpu/activity.h"
+#include "base/trace/activity.h"
 #include "cpu/device.h"
 #include "cpu/queue.h"
 

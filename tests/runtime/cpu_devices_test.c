@@ -233,6 +233,43 @@ TEST(utilisation_counts_inline_work_and_overlapping_work_once) {
   hetra_stream_release(other);
 }
 
+typedef struct early_rank {
+  hetra_group_id id;
+  atomic_int is_calling, is_waiting;
+} early_rank;
+
+static bool note_waiting(void *context) {
+  early_rank *self = context;
+  if (self->is_calling) self->is_waiting = 1;
+  return false;
+}
+
+static void *wait_in_a_barrier(void *context) {
+  early_rank *self = context;
+  hetra_group_options options = {sizeof options, .interrupt = note_waiting,
+                                 .interrupt_context = self};
+  hetra_group *group;
+  assert_ok(hetra_group_create_with_id(&self->id, 1, 2, &options, &group));
+  self->is_calling = 1;
+  assert_ok(hetra_barrier(group, NULL));
+  hetra_group_release(group);
+  return NULL;
+}
+
+TEST(utilisation_counts_a_collective_on_the_inline_stream) {
+  early_rank other = {0};
+  hetra_group *group;
+  pthread_t thread;
+  assert_ok(hetra_group_id_create(&other.id));
+  assert_int_equal(pthread_create(&thread, NULL, wait_in_a_barrier, &other), 0);
+  assert_ok(hetra_group_create_with_id(&other.id, 0, 2, NULL, &group));
+  await_count(&other.is_waiting, 1);
+  assert_int_equal(utilization(0), 100);
+  assert_ok(hetra_barrier(group, NULL));
+  assert_int_equal(pthread_join(thread, NULL), 0);
+  hetra_group_release(group);
+}
+
 static hetra_status nap(void *seconds) {
   double start = wall_seconds();
   sleep_for(0.001);

@@ -147,6 +147,8 @@ hetra_status hetra_call_user_directly(hetra_status (*function)(void *), void *ar
   return call(function, argument, false);
 }
 
+void hetra_count_user_call(int change) { message.user_calls += (uint32_t)change; }
+
 bool hetra_in_user_call(void) { return message.user_calls > 0; }
 
 struct hetra_failure {

@@ -31,6 +31,9 @@ hetra_status hetra_call_user(hetra_status (*function)(void *), void *argument);
 // Whether this thread is inside hetra_call_user, as it is in a stream's host function.
 bool hetra_in_user_call(void);
 
+// Enters such a call with 1 and leaves it with -1, around work that is done in a stream's stead.
+void hetra_count_user_call(int change);
+
 // Like hetra_call_user for a function that no stream runs, so hetra_in_user_call stays false.
 hetra_status hetra_call_user_directly(hetra_status (*function)(void *), void *argument);
 

@@ -1,5 +1,6 @@
 #include "comm/group/call.h"
 
+#include "base/trace/activity.h"
 #include "base/trace/trace.h"
 #include "base/util/backoff.h"
 #include "comm/group/queued.h"
@@ -191,7 +192,19 @@ hetra_status hetra_call_queue_part(hetra_call *call, size_t size, hetra_stream *
                       &call->description);
     if (group->channel.shares_process) HETRA_TRY(note_call_in_process(call, stream));
   }
-  return queue_as_task(call, size, stream);
+  // The CPU's inline stream would only call back, unless the work is being traced or timed.
+  hetra_device device = stream->device;
+  if (!stream->is_inline || device.type != HETRA_DEVICE_CPU || hetra_tracing() ||
+      hetra_activity_is_timed(device.index)) {
+    return queue_as_task(call, size, stream);
+  }
+  uint64_t outer = hetra_activity_begin(device.index);
+  hetra_count_user_call(1);
+  hetra_status status = run(call);
+  hetra_count_user_call(-1);
+  hetra_activity_end(device.index, outer);
+  if (HETRA_UNLIKELY(status != HETRA_OK)) hetra_call_abandon(call);
+  return status;
 }
 
 // Member 0 makes the call for all, and the others work on it in their lanes.

@@ -1,11 +1,11 @@
-#include "cpu/activity.h"
+#include "base/trace/activity.h"
 
 #include "base/os/clock.h"
 #include "base/os/fork.h"
 
 #define PERIOD (100 * HETRA_MILLISECOND)
 
-// Time is cut into periods from the first call of hetra_cpu_device_utilization on.
+// Time is cut into periods from the first call of hetra_activity_utilization on.
 typedef struct meter {
   alignas(HETRA_CACHE_LINE) hetra_lock lock;
   int64_t running;                     // tasks being timed just now
@@ -106,7 +106,7 @@ void hetra_activity_credit_untimed(int32_t device) {
   hetra_lock_release(&m->lock);
 }
 
-hetra_status hetra_cpu_device_utilization(int32_t device, int32_t *percent) {
+hetra_status hetra_activity_utilization(int32_t device, int32_t *percent) {
   hetra_fork_register(&fork_hook);
   if (!hetra_activity_is_timed(device))
     atomic_fetch_or(&hetra_timed_devices, UINT64_C(1) << device);
