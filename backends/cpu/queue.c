@@ -19,7 +19,7 @@ typedef struct chunk {
 typedef struct record {
   hetra_task task;
   size_t size;  // with the argument and padding; 0 says that the next record is in the next chunk
-  bool is_unmetered;  // it does not count towards utilisation
+  bool only_waits;
   alignas(16) char argument[];
 } record;
 
@@ -176,11 +176,12 @@ void hetra_queue_destroy(hetra_queue *queue) {
 // False in a child that the task forked, where the rest is not this thread's to do.
 static bool run(hetra_queue *queue, record *task) {
   // Relaxed: only this thread changes it.
-  hetra_status status =
-      hetra_failure_raise(atomic_load_explicit(&queue->failure, memory_order_relaxed));
+  const hetra_failure *failure = atomic_load_explicit(&queue->failure, memory_order_relaxed);
+  hetra_status status = failure ? hetra_failure_raise(failure) : HETRA_OK;
   if (status == HETRA_OK && task->task.run) {
-    status = task->is_unmetered ? hetra_call_user(task->task.run, task->argument)
-                                : hetra_activity_run(queue->device, task->task.run, task->argument);
+    status = task->only_waits || queue->is_lent
+                 ? hetra_call_user(task->task.run, task->argument)
+                 : hetra_activity_run(queue->device, task->task.run, task->argument);
     if (HETRA_UNLIKELY(!served)) return false;
     if (status != HETRA_OK) atomic_store(&queue->failure, hetra_failure_capture(status));
   }
@@ -247,7 +248,11 @@ static void *work(void *queue) {
 
 // ---- Submitting
 
-static hetra_status add_chunk(hetra_queue *queue) {
+// Begins a chunk for a task whose argument has `size` bytes.
+static HETRA_NOINLINE hetra_status add_chunk(hetra_queue *queue, size_t size) {
+  if (size > CHUNK_BYTES - 128) {  // which leaves room for its record, padding and an end record
+    return HETRA_INVALID("a task's argument has %zu bytes; pass a pointer to it", size);
+  }
   chunk *fresh = queue->spares ? queue->spares : HETRA_NEW(chunk);
   if (!fresh) return HETRA_ERROR_OUT_OF_MEMORY;
   queue->spares = fresh->next;
@@ -263,7 +268,7 @@ static hetra_status add_chunk(hetra_queue *queue) {
   return HETRA_OK;
 }
 
-static hetra_status append(hetra_queue *queue, hetra_task task, bool is_unmetered,
+static hetra_status append(hetra_queue *queue, hetra_task task, bool only_waits,
                            const void *argument, size_t size) {
   if (HETRA_UNLIKELY(!queue->has_worker)) {
     HETRA_TRY(hetra_thread_start("hetra-stream", work, queue, &queue->worker));
@@ -273,15 +278,12 @@ static hetra_status append(hetra_queue *queue, hetra_task task, bool is_unmetere
   // Whole lines, so that writing a record does not take the one before it from the worker.
   size_t record_size = (sizeof(record) + size + 63) & ~(size_t)63;
   if (!queue->tail || queue->tail_used + record_size + sizeof(record) > CHUNK_BYTES) {
-    if (record_size + sizeof(record) > CHUNK_BYTES) {
-      return HETRA_INVALID("a task's argument has %zu bytes; pass a pointer to it", size);
-    }
-    HETRA_TRY(add_chunk(queue));
+    HETRA_TRY(add_chunk(queue, size));
   }
   record *slot = (record *)(queue->tail->bytes + queue->tail_used);
   slot->task = task;
   slot->size = record_size;
-  slot->is_unmetered = is_unmetered;
+  slot->only_waits = only_waits;
   if (size) memcpy(slot->argument, argument, size);
   queue->tail_used += record_size;
   uint64_t number = atomic_fetch_add(&queue->submitted, 1) + 1;
@@ -289,10 +291,10 @@ static hetra_status append(hetra_queue *queue, hetra_task task, bool is_unmetere
   return HETRA_OK;
 }
 
-static hetra_status submit(hetra_queue *queue, hetra_task task, bool is_unmetered, void *argument,
+static hetra_status submit(hetra_queue *queue, hetra_task task, bool only_waits, void *argument,
                            size_t size) {
   hetra_lock_acquire(&queue->lock);
-  hetra_status status = append(queue, task, is_unmetered, argument, size);
+  hetra_status status = append(queue, task, only_waits, argument, size);
   hetra_lock_release(&queue->lock);
   if (status == HETRA_OK) {
     hetra_eventcount_notify(&queue->work);
@@ -303,7 +305,7 @@ static hetra_status submit(hetra_queue *queue, hetra_task task, bool is_unmetere
 }
 
 hetra_status hetra_queue_submit(hetra_queue *queue, hetra_task task, void *argument, size_t size) {
-  return submit(queue, task, queue->is_lent, argument, size);
+  return submit(queue, task, false, argument, size);
 }
 
 hetra_status hetra_queue_submit_wait(hetra_queue *queue, hetra_task task, void *argument,
