@@ -248,10 +248,10 @@ def compare_with_gloo(rank):
     cases += [(all_reduce, torch.float32, name) for name in ("AVG", "PRODUCT")]
     for (call, *arguments), group in itertools.product(cases, (gloo, None)):
         check(call, group, *arguments)
-    scenes = [objects, sparse, shapes_that_differ, futures, coalescing, functional_collectives]
-    for scene in [*scenes, split_sizes, overlaps, several_tensors]:
-        ours, theirs = scene(rank, dist.group.WORLD), scene(rank, gloo)
-        assert repr(ours) == repr(theirs), scene.__name__
+    scenarios = [objects, sparse, shapes_that_differ, futures, coalescing, functional_collectives]
+    for scenario in [*scenarios, split_sizes, overlaps, several_tensors]:
+        ours, theirs = scenario(rank, dist.group.WORLD), scenario(rank, gloo)
+        assert repr(ours) == repr(theirs), scenario.__name__
 
 
 def objects(rank, group):

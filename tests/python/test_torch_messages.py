@@ -70,8 +70,8 @@ def only_bytes_matter(rank, group):
 
 def usual_patterns(rank):
     for group in dist.group.WORLD, dist.new_group(backend="gloo"):
-        for scene in ring, tags_in_reverse, any_source, only_bytes_matter:
-            scene(rank, group)
+        for scenario in ring, tags_in_reverse, any_source, only_bytes_matter:
+            scenario(rank, group)
             dist.barrier(group)
 
 

@@ -1,4 +1,4 @@
-// Forming a group through one of PyTorch's stores, with gloo's connections between hosts.
+// Bootstrapping a group through one of PyTorch's stores, with gloo's connections between hosts.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
