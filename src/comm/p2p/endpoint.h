@@ -1,5 +1,6 @@
-// The inside of an endpoint. protocol.c moves its requests on, and progress.c decides which thread
-// does so and when to give up. Call these functions with the endpoint locked.
+// The inside of an endpoint. progress.c decides which thread moves its requests on and when to give
+// up, protocol.c moves them on, and ending.c ends them. Each calls only those after it. Call these
+// functions with the endpoint locked, unless they say otherwise.
 #ifndef HETRA_COMM_P2P_ENDPOINT_H
 #define HETRA_COMM_P2P_ENDPOINT_H
 
@@ -34,7 +35,7 @@ struct hetra_endpoint {
   hetra_match_table table;
   uint64_t posts;
   uint64_t backlog[HETRA_MAX_GROUP_SIZE / 64];  // a bit for each peer with packets to be sent
-  int64_t window;                               // each peer's initial credit
+  int64_t initial_credit;                       // of each peer
 
   hetra_failure *failure;  // that ends every request, once there is one
   bool has_salvaged;       // the inbox has been read for the last time
@@ -78,7 +79,7 @@ void hetra_protocol_wind_down(hetra_endpoint *self);
 // Sets `is_gone`, and ends the sends that had gone out to that rank.
 void hetra_protocol_forget(hetra_endpoint *self, int32_t rank);
 
-// ---- progress.c
+// ---- ending.c
 
 // Takes over `failure`, which is NULL for success. The request may be gone when this returns.
 void hetra_request_end(hetra_endpoint *self, hetra_request *request, hetra_failure *failure);
@@ -89,5 +90,19 @@ HETRA_COLD void hetra_request_end_for_leaving(hetra_endpoint *self, hetra_reques
 
 // Fails the group, with this thread's message. The requests end before the lock is released.
 HETRA_COLD void hetra_endpoint_fail(hetra_endpoint *self, hetra_status status);
+
+// Makes the group's failure the endpoint's, if there is one that ends messages.
+void hetra_endpoint_check_group(hetra_endpoint *self);
+
+void hetra_endpoint_wake_thread(hetra_endpoint *self);
+
+// Counts `handed_over` as ended by this thread. Returns whether it has any `finish` to call.
+bool hetra_endpoint_take_handed_over(hetra_endpoint *self);
+
+// With no lock held: calls the `finish` of each request that this thread has ended. Any may release
+// a group. Inside a `finish`, `_soon` leaves them to the loop around it, so that a chain of
+// callbacks does not grow the stack.
+void hetra_requests_finish(void);
+void hetra_requests_finish_soon(void);
 
 #endif

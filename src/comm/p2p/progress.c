@@ -9,84 +9,7 @@
 // It takes a program longer than that to learn of a death by any other means.
 #define STILL_ALIVE (20 * HETRA_MICROSECOND)
 
-// ---- Ending requests
-
-// The requests that this thread has ended, and whose `finish` it has yet to call.
-static HETRA_THREAD_LOCAL struct {
-  hetra_request *first, *last;
-  bool is_finishing;
-} ended;
-
-static void finish_later(hetra_request *request) {
-  request->next_to_finish = NULL;
-  *(ended.first ? &ended.last->next_to_finish : &ended.first) = request;
-  ended.last = request;
-}
-
-// With no lock held. Any `finish` may release a group.
-static void finish_ended(void) {
-  bool was_finishing = ended.is_finishing;
-  ended.is_finishing = true;
-  for (hetra_request *request; (request = ended.first);) {
-    ended.first = request->next_to_finish;
-    request->finish(request);
-  }
-  ended.is_finishing = was_finishing;
-}
-
-// Inside a `finish`, the loop around it does this, so a chain of callbacks does not grow the stack.
-static void finish_ended_soon(void) {
-  if (!ended.is_finishing) finish_ended();
-}
-
-static void wake_thread(hetra_endpoint *self) {
-  self->is_parked = false;
-  atomic_store(&self->has_work, true);
-  hetra_eventcount_notify(&self->inbox->background);
-}
-
-void hetra_request_end(hetra_endpoint *self, hetra_request *request, hetra_failure *failure) {
-  assert(hetra_lock_is_held(&self->lock) && !hetra_list_is_empty(&request->pending));
-  if (request->is_in_table) hetra_match_remove(&self->table, &request->entry);
-  hetra_list_remove(&request->entry.queue);
-  hetra_list_remove(&request->pending);
-  request->failure = failure;
-  if (!request->finish) {
-    atomic_fetch_sub(request->outstanding, 1);
-    hetra_p2p_wake(self);
-    return;
-  }
-  self->unwaited--;
-  if (request->finishes_in_background) {
-    hetra_list_append(&self->handed_over, &request->pending);
-    wake_thread(self);
-  } else {
-    finish_later(request);
-  }
-}
-
-void hetra_request_end_for_leaving(hetra_endpoint *self, hetra_request *request, int32_t rank) {
-  hetra_set_message("rank %d has left the group, so rank %d cannot finish its %s with tag %d", rank,
-                    self->channel->rank, hetra_describe(&request->what).text, request->what.tag);
-  hetra_request_end(self, request, hetra_failure_capture(HETRA_ERROR_PEER_LEFT));
-}
-
 // ---- Giving up
-
-static void check_group(hetra_endpoint *self) {
-  if (self->failure) return;
-  hetra_status status = hetra_channel_check_messages(self->channel);
-  if (status != HETRA_OK) self->failure = hetra_failure_capture(status);
-}
-
-void hetra_endpoint_fail(hetra_endpoint *self, hetra_status status) {
-  hetra_failure *own = hetra_failure_capture(status);
-  check_group(self);  // a group that this rank has closed must not be failed
-  if (!self->failure) hetra_channel_fail(self->channel, status);
-  check_group(self);
-  if (!self->failure) self->failure = hetra_failure_retain(own);
-  hetra_failure_release(own);
-}
 
 static void check_deaths(hetra_endpoint *self, hetra_ranks ranks) {
   hetra_status status = self->failure ? HETRA_OK : hetra_channel_check_deaths(self->channel, ranks);
@@ -105,7 +28,7 @@ static void check_departures(hetra_endpoint *self) {
   }
   bool is_alone = absent && absent == channel->size - 1 && !atomic_load(&self->own_sends);
   if (!(count || is_alone) || !hetra_protocol_drain(self)) return;
-  check_group(self);  // a rank that fails says why before it leaves
+  hetra_endpoint_check_group(self);  // a rank that fails says why before it leaves
   if (self->failure) return;
   for (int32_t i = 0; i < count; i++) hetra_protocol_forget(self, departed[i]);
   for (hetra_list *node = self->pending.next, *next; node != &self->pending; node = next) {
@@ -149,7 +72,7 @@ static void note_awaited_peers(const hetra_endpoint *self) {
 
 static HETRA_COLD void check_health(hetra_endpoint *self) {
   self->next_check = self->now + HETRA_WAIT_SLICE;
-  check_group(self);
+  hetra_endpoint_check_group(self);
   check_deaths(self, hetra_all_ranks(self->channel));
   if (!self->failure) check_departures(self);
   if (!self->failure) check_deadlines(self);
@@ -196,7 +119,7 @@ static void unlock(hetra_endpoint *self) {
   if (atomic_load(&inbox->is_unattended) != is_unattended) {
     atomic_store(&inbox->is_unattended, is_unattended);
   }
-  if (self->unwaited && self->is_parked) wake_thread(self);
+  if (self->unwaited && self->is_parked) hetra_endpoint_wake_thread(self);
   if (is_unattended && has_input(self)) hetra_eventcount_notify(&inbox->background);
   hetra_lock_release(&self->lock);
 }
@@ -212,7 +135,7 @@ static void start(hetra_endpoint *self, hetra_request *request) {
   hetra_list_init(&request->entry.queue);
   hetra_list_append(&self->pending, &request->pending);
   bool has_left = rank >= 0 && hetra_channel_has_left(channel, rank);
-  check_group(self);
+  hetra_endpoint_check_group(self);
   if (!hetra_request_sends(request)) {
     if (has_left && !self->peers[rank].is_gone) self->next_check = now;
   } else if (has_left && !self->failure) {
@@ -239,7 +162,7 @@ void hetra_p2p_post(hetra_endpoint *self, hetra_request *request) {
   self->unwaited++;
   post(self, 1, request);
   unlock(self);
-  finish_ended_soon();
+  hetra_requests_finish_soon();
 }
 
 void hetra_p2p_notice_trouble(hetra_channel *channel) {
@@ -248,9 +171,9 @@ void hetra_p2p_notice_trouble(hetra_channel *channel) {
   hetra_saved_message saved;
   hetra_message_save(&saved);
   lock(self);
-  check_group(self);
+  hetra_endpoint_check_group(self);
   unlock(self);
-  finish_ended_soon();
+  hetra_requests_finish_soon();
   hetra_message_restore(&saved);
 }
 
@@ -267,8 +190,6 @@ typedef struct waiter {
   int64_t limit;
   bool is_interruptible;
 } waiter;
-
-void hetra_p2p_wake(hetra_endpoint *self) { hetra_eventcount_notify(&self->inbox->waiters); }
 
 static bool is_over_or_has_input(void *context) {
   const waiter *w = context;
@@ -291,7 +212,7 @@ static hetra_status wait_and_progress(void *argument) {
     // An endpoint that has failed reads no more packets, so they must not wake it.
     bool has_failed = self->failure;
     unlock(self);
-    finish_ended();
+    hetra_requests_finish();
     int64_t slice = hetra_min(end - now, HETRA_WAIT_SLICE);
     int64_t spin = is_woken ? hetra_min(hetra_channel_spin(channel), slice) : 0;
     is_woken = has_failed ? hetra_wait(&self->inbox->waiters, w->condition, w->context, 0, slice)
@@ -315,7 +236,7 @@ static hetra_status wait_and_progress(void *argument) {
 static void stop_waiting(hetra_endpoint *self) {
   self->waiters--;
   unlock(self);
-  finish_ended();
+  hetra_requests_finish();
 }
 
 void hetra_p2p_wait(hetra_endpoint *self, hetra_condition condition, void *context, int64_t limit) {
@@ -362,14 +283,6 @@ static bool is_needed(void *endpoint) {
   return has_work(endpoint) || (atomic_load(&self->inbox->is_unattended) && has_input(self));
 }
 
-static void take_handed_over(hetra_endpoint *self) {
-  while (!hetra_list_is_empty(&self->handed_over)) {
-    hetra_list *node = self->handed_over.next;
-    hetra_list_remove(node);
-    finish_later(HETRA_CONTAINER_OF(node, hetra_request, pending));
-  }
-}
-
 // Returns whether something happened. A link cannot wake the thread, so it is polled.
 static bool await_work(hetra_endpoint *self, bool is_parked, int64_t since) {
   hetra_eventcount *event = &self->inbox->background;
@@ -389,12 +302,11 @@ static void *progress_thread(void *endpoint) {
     atomic_store(&self->has_work, false);
     if (self->unwaited) make_progress(self);
     if (self->failure) hetra_protocol_wind_down(self);
-    take_handed_over(self);
-    bool is_finishing = self->is_finishing = ended.first;
+    bool is_finishing = self->is_finishing = hetra_endpoint_take_handed_over(self);
     bool is_parked = self->is_parked =
         !is_finishing && !self->unwaited && hetra_now() - since >= HETRA_WAIT_SLICE;
     unlock(self);
-    finish_ended();
+    hetra_requests_finish();
     if (generation != hetra_fork_generation()) return NULL;  // a callback has forked
     if (is_finishing || await_work(self, is_parked, since)) since = hetra_now();
     lock(self);
@@ -450,7 +362,7 @@ void hetra_p2p_destroy(hetra_channel *channel) {
   lock(self);
   assert(hetra_list_is_empty(&self->pending));
   self->is_closed = true;
-  wake_thread(self);
+  hetra_endpoint_wake_thread(self);
   // A thread that is calling a `finish` may be this one, or be waiting for this one. It will not
   // touch the channel again.
   bool can_join = !self->is_finishing;

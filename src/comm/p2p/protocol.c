@@ -40,7 +40,7 @@ static int64_t cost_of(int64_t size) { return (int64_t)sizeof(unexpected) + size
 
 void hetra_protocol_init(hetra_endpoint *self) {
   int32_t size = self->channel->size;
-  self->window = hetra_min(hetra_max(TOTAL_CREDIT / size, LEAST_CREDIT), MOST_CREDIT);
+  self->initial_credit = hetra_min(hetra_max(TOTAL_CREDIT / size, LEAST_CREDIT), MOST_CREDIT);
   hetra_list_init(&self->unexpected);
   hetra_match_init(&self->table);
   for (hetra_p2p_peer *peer = self->peers; peer < self->peers + size; peer++) {
@@ -48,7 +48,7 @@ void hetra_protocol_init(hetra_endpoint *self) {
     hetra_list_init(&peer->to_stream);
     hetra_list_init(&peer->to_fill);
     hetra_list_init(&peer->to_confirm);
-    peer->credit = self->window;
+    peer->credit = self->initial_credit;
   }
 }
 
@@ -169,7 +169,7 @@ static bool stream(hetra_endpoint *self, int32_t rank, hetra_request *send) {
 
 // Credit is returned in batches. A sender never waits for it: with none, it uses a rendezvous.
 static bool owes_credit(const hetra_endpoint *self, const hetra_p2p_peer *peer) {
-  return peer->owed >= self->window / 4;
+  return peer->owed >= self->initial_credit / 4;
 }
 
 // Returns whether nothing is left to send to the rank.
