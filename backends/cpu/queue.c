@@ -30,7 +30,7 @@ struct hetra_queue {
   int64_t owners;               // streams, which share one reference; under the list's lock
   int32_t device;
   bool urgent;
-  bool is_lent;      // to another back end, so its work is not the CPU's
+  bool is_foreign;   // it serves another back end, so its work is not the CPU's
   chunk *inherited;  // the parent's, in which the task that forked may still be running
 
   // The submitters' side.
@@ -133,7 +133,7 @@ hetra_status hetra_queue_create(int32_t device, bool urgent, hetra_queue **queue
   created->owners = 1;
   created->device = device;
   created->urgent = urgent;
-  created->is_lent = device < 0 || device >= HETRA_MAX_DEVICES;
+  created->is_foreign = device < 0 || device >= HETRA_MAX_DEVICES;
   lock_list();
   created->older = newest;
   created->number = ++queues_made;
@@ -179,7 +179,7 @@ static bool run(hetra_queue *queue, record *task) {
   const hetra_failure *failure = atomic_load_explicit(&queue->failure, memory_order_relaxed);
   hetra_status status = failure ? hetra_failure_raise(failure) : HETRA_OK;
   if (status == HETRA_OK && task->task.run) {
-    status = task->only_waits || queue->is_lent
+    status = task->only_waits || queue->is_foreign
                  ? hetra_call_user(task->task.run, task->argument)
                  : hetra_activity_run(queue->device, task->task.run, task->argument);
     if (HETRA_UNLIKELY(!served)) return false;
@@ -212,11 +212,11 @@ static bool has_work_or_is_closed(void *context) {
 static hetra_status serve(void *argument) {
   hetra_queue *queue = served = argument;
   worker_state state = {queue, 0};
-  const hetra_numa_node *node = queue->is_lent ? NULL : hetra_cpu_device_node(queue->device);
+  const hetra_numa_node *node = queue->is_foreign ? NULL : hetra_cpu_device_node(queue->device);
   if (node) hetra_thread_prefer_node(node);
   if (queue->urgent) hetra_thread_hasten();
-  // A lent worker may sleep in a driver, where it would be taken for a busy one.
-  if (!queue->is_lent) hetra_worker_begin();
+  // Another back end's worker may sleep in a driver, where it would be taken for a busy one.
+  if (!queue->is_foreign) hetra_worker_begin();
   for (size_t offset = 0;;) {
     hetra_wait(&queue->work, has_work_or_is_closed, &state, hetra_local_spin(), HETRA_FOREVER);
     uint64_t submitted = atomic_load(&queue->submitted);

@@ -1,4 +1,4 @@
-// The two halves of a fused call, which a clique makes apart.
+// The two halves of hetra_all_reduce_fused. A clique checks every rank's call before it makes any.
 #ifndef HETRA_COMM_FUSED_H
 #define HETRA_COMM_FUSED_H
 

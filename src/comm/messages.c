@@ -247,7 +247,7 @@ hetra_status hetra_receive(hetra_group *group, const hetra_view *output, int32_t
 
 // ---- The exchange
 
-// The array's elements are as far apart as its first says that it is long.
+// The array's stride is the struct_size of its first element.
 static hetra_status read_array(const hetra_group *group, const char *name, hetra_collective kind,
                                int64_t count, const hetra_message *given, checked *messages) {
   for (int64_t i = 0; i < count; i++) {

@@ -58,7 +58,8 @@ static hetra_status agree(hetra_group *group, hetra_description description, het
   return hetra_call_submit(&call, sizeof call, NULL, stream);
 }
 
-// A rank makes the call even so. If all do the group goes on, and otherwise none is left waiting.
+// A rank whose options are refused still takes the collective step, so that no peer is left
+// waiting. If every rank refuses alike, the group stays usable.
 static HETRA_COLD hetra_status refuse(hetra_group *group, hetra_status status) {
   hetra_saved_message cause;
   hetra_message_save(&cause);

@@ -27,6 +27,7 @@
 HETRA_MUST_CHECK hetra_status hetra_sized_read_any(const char *name, const void *theirs,
                                                    size_t oldest, void *ours, size_t size);
 
+// A struct of the current size is copied inline, since a one-token collective would notice a call.
 static inline HETRA_MUST_CHECK hetra_status hetra_sized_read(const char *name, const void *theirs,
                                                              size_t oldest, void *ours,
                                                              size_t size) {

@@ -27,7 +27,7 @@ HETRA_MUST_CHECK hetra_status hetra_channel_open(hetra_channel *channel,
                                                  const hetra_bootstrap *bootstrap);
 
 // Collective. Another group of the same ranks and options, which fails when `group` does. The
-// caller keeps `group` alive for as long.
+// caller keeps `group` alive for as long as the duplicate lives.
 HETRA_MUST_CHECK hetra_status hetra_group_duplicate(hetra_group *group, hetra_group **duplicate);
 
 // Copies the caller's options. NULL gives all zeros.

@@ -1,4 +1,4 @@
-// The public ways to create a group. Each finds the rank's info, and then opens a channel.
+// The public calls that create a group. Each finds the rank's info, and then opens a channel.
 #include "comm/bootstrap/bootstrap.h"
 
 #include "base/os/config.h"

@@ -21,8 +21,8 @@ typedef struct hetra_rank_info {
   const int32_t *members;  // a subgroup's, as ranks of its parent; otherwise NULL
 } hetra_rank_info;
 
-// Equal for ranks of one user that can share memory and give the same name. NULL stands for
-// HETRA_HOST.
+// Gives an id that is equal for ranks of one user that can share memory and give the same `name`. A
+// NULL name stands for the variable HETRA_HOST.
 HETRA_MUST_CHECK hetra_status hetra_host_id(const char *name, uint64_t *host_id);
 
 // Hashes of a subgroup's members: as a set, and as a list.

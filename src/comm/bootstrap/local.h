@@ -2,8 +2,10 @@
 //
 // The root listens on the address's socket. With each client:
 //
-//   client  HELLO + its two descriptors          root    WELCOME
-//   root    PEER_TABLE + everyone's descriptors  client  READY, once it has attached them
+//   client  HELLO + its two descriptors
+//   root    WELCOME
+//   root    PEER_TABLE + everyone's descriptors, once all have said HELLO
+//   client  READY, once it has attached them
 //   root    GO, once all are ready
 //
 // Either may send FAILED instead, which the root passes on, so all ranks succeed or fail together.

@@ -10,7 +10,8 @@ void hetra_prims_begin(hetra_prims *prims, hetra_channel *channel, const hetra_r
   // Sizes are powers of two, and a one-token call would notice the divisions.
   int shift = __builtin_ctzll((uint64_t)job->input.element_size);
   uint32_t room = (uint32_t)(HETRA_SLOT_BYTES >> shift);
-  // A rank does not stage its own share, but two-shot goes over that twice and wants it in cache.
+  // The slot holds a share for each peer, and none for this rank. Unless it is sharded, two-shot
+  // goes over its own share twice, so it counts that too and the whole piece stays in cache.
   if (shares > 1) room /= (uint32_t)shares - job->sharded;
   if (job->mixes) room = (uint32_t)hetra_min(room, HETRA_SCRATCH_BYTES >> shift);
   prims->job = job;
@@ -88,7 +89,7 @@ void hetra_prims_put_residual(const hetra_prims *prims) {
   if (job->residual_in.data) {
     hetra_rows_read(&job->residual_in, 0, count, packed);
   } else {
-    // Adding minus zero changes nothing.
+    // With no residual, send minus zero: adding that changes no value, not even a zero's sign.
     uint32_t wide = UINT32_C(1) << 31;
     uint16_t narrow = 1 << 15;
     hetra_strip zero = {size == sizeof wide ? (char *)&wide : (char *)&narrow, 0};
@@ -131,7 +132,8 @@ hetra_status hetra_prims_wait(hetra_prims *prims) {
 
 hetra_status hetra_prims_end(const hetra_prims *prims) {
   if (prims->job->non_temporal) hetra_fence_non_temporal();
-  // A zero-copy rank that gave up may have rewritten its input since, but has reported it first.
+  // A zero-copy peer that gave up may have rewritten its input while this rank read it. It fails
+  // the group first, so this check catches that.
   return prims->buffer_count > 0 ? hetra_channel_failure(prims->channel) : HETRA_OK;
 }
 
@@ -221,6 +223,7 @@ static void run_kernel(hetra_prims *prims, hetra_range range, const terms *from,
     } else {
       bind_outputs(prims, s, &row, &quant);
     }
+    // A sharded call waits on memory for the residual as it does for the terms, so prefetch both.
     if (job->sharded && from->upcoming && row.residual.data) {
       row.upcoming[1] = hetra_prims_following(prims, row.residual.data);
     }
@@ -247,7 +250,7 @@ HETRA_INLINE terms find_terms(const hetra_prims *prims, hetra_range range, hetra
       sources[rank] = posted;
     }
   }
-  // The owner's own terms come from memory, since it did not stage them.
+  // A row's owner has not copied its own terms to a slot, so they are not in cache yet.
   if (job->sharded && !prims->buffer_count && job->is_dense && range.count > job->input.length) {
     upcoming = hetra_prims_following(prims, job->input.data + range.first * size);
   }

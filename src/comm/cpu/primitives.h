@@ -11,13 +11,13 @@
 
 #include "comm/cpu/reduction.h"
 
-#define HETRA_FETCH_LINE 64  // as a core fetches them; HETRA_CACHE_LINE allows for pairs
+#define HETRA_FETCH_LINE 64  // the bytes that one prefetch brings; HETRA_CACHE_LINE covers two
 
 // One lane's state for the length of a call.
 typedef struct hetra_prims {
   const hetra_reduction *job;
   hetra_channel *channel;
-  int32_t shares;   // how many the ranks split a piece into: 1 if each sums all of it
+  int32_t shares;   // the parts that a piece is split into: 1 in one-shot, else one a rank
   int64_t share;    // the most elements that a rank sums in a step
   int64_t grain;    // a share is a multiple of this: a row if `whole_rows`, or else a cache line
   bool whole_rows;  // so the kernel normalises each row as it sums it
@@ -46,8 +46,8 @@ void hetra_prims_put(hetra_prims *prims, int32_t peer, hetra_range range);
 // Puts this rank's rows of a sharded residual in its slot for every peer, in a call of one piece.
 void hetra_prims_put_residual(const hetra_prims *prims);
 
-// Posts what this rank has put, and waits for the peers to do so. After the first, such a step is
-// skipped if all ranks are zero-copy.
+// Post what this rank has put, and wait for the peers to do so. If the first step shows that all
+// ranks are zero-copy, later calls of these two do nothing.
 void hetra_prims_post(hetra_prims *prims);
 HETRA_MUST_CHECK hetra_status hetra_prims_wait(hetra_prims *prims);
 
@@ -76,8 +76,8 @@ static inline int64_t hetra_residual_offset(const hetra_reduction *job, int64_t 
   return HETRA_SLOT_BYTES / 2 + 2048 + row * job->input.length * job->input.element_size;
 }
 
-// What to prefetch while the kernel reads `source`: the next row, if the norm takes a second pass
-// over this one.
+// What to prefetch while the kernel reads `source`. That is the next row if the norm takes a second
+// pass over this one, during which memory would be idle, and otherwise a fixed distance ahead.
 static inline const char *hetra_prims_following(const hetra_prims *prims, const char *source) {
   const hetra_rows *input = &prims->job->input;
   return source + (prims->whole_rows ? input->length * input->element_size

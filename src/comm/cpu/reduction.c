@@ -7,7 +7,8 @@
 // A zero-copy input can cost another step, and below this size copying it is faster.
 #define SMALLEST_ZERO_COPY (INT64_C(64) * 1024)
 
-// Between two ranks a second step costs less than sending a longer row's residual.
+// Up to this many bytes, two ranks send a sharded row's residual with its terms and save a step.
+// For a longer row the second step costs less than the residual does.
 #define LARGEST_SWAPPED_RESIDUAL 3072
 
 hetra_description hetra_reduction_with_checksum(const hetra_reduction *job) {
@@ -24,7 +25,8 @@ hetra_description hetra_reduction_with_checksum(const hetra_reduction *job) {
 
 static hetra_status reduce(hetra_channel *channel, const hetra_call *call) {
   const hetra_reduction *job = (const hetra_reduction *)call;
-  // Every lane reads the whole map before its first step, so none writes if an index is bad.
+  // Every lane checks the experts' whole index map before its first step, so none writes if an
+  // index is bad.
   hetra_status status = job->mixes ? hetra_moe_rows_check(&job->moe) : HETRA_OK;
   if (status != HETRA_OK) {
     return hetra_channel_fail(
@@ -42,14 +44,15 @@ static hetra_status reduce(hetra_channel *channel, const hetra_call *call) {
   return HETRA_OK;
 }
 
-// Two-shot halves the summing and divides the reading by half the ranks, for a second step. Between
-// two ranks it reads no less, so it only pays where the sums need rounding. The choice may depend
-// only on what the ranks agree about.
+// Two-shot costs a second step. In return each rank sums only its share, and reads about two
+// inputs' worth instead of one for each rank, so the threshold falls as ranks are added. Two ranks
+// read no less. They gain only where sums need rounding to 16 bits, and only above 32 KiB, where
+// that outweighs the step. The choice may depend only on what the ranks agree about.
 static hetra_algorithm faster_algorithm(const hetra_reduction *job, int64_t bytes) {
   int32_t ranks = job->call.group->channel.size;
   bool rounds = job->stages.dtype == HETRA_F16 || job->stages.dtype == HETRA_BF16;
   int64_t threshold = ranks > 2 ? 64 * 1024 / ranks : ranks == 2 && rounds ? 32 * 1024 : INT64_MAX;
-  if (job->sharded) {  // it shares out the norm too, if there are rows for all
+  if (job->sharded) {  // two-shot then divides the norm too, if every rank has a row
     if (hetra_channel_swaps_slots(&job->call.group->channel)) threshold = LARGEST_SWAPPED_RESIDUAL;
     threshold = job->input.count < ranks ? hetra_min(threshold, HETRA_LARGEST_SHARDED_ONE_SHOT) : 0;
   }
@@ -78,7 +81,8 @@ static int64_t zero_copy_offset_of(const hetra_reduction *job, const hetra_opera
   return hetra_buffer_offset(group, job->input.data);
 }
 
-// A large output bypasses the caches, unless the call brings its lines into them anyway.
+// A large output bypasses the caches, unless it overwrites an input, whose lines are cached anyway.
+// A small one is faster through them.
 static bool wants_non_temporal(const hetra_reduction *job, int64_t bytes) {
   if (bytes < HETRA_NON_TEMPORAL_BYTES || job->quant.options.format) return false;
   if (!job->stages.gamma.data) return job->output.data != job->input.data;
@@ -136,7 +140,7 @@ static hetra_status plan(hetra_reduction *job, const hetra_operands *operands) {
   if (call->algorithm == HETRA_ALGORITHM_AUTO) {
     call->algorithm = (uint8_t)faster_algorithm(job, bytes);
   }
-  // Rows mean nothing to a bare sum, and longer ones are faster.
+  // Without a norm the rows can be joined into one, which takes fewer calls of the kernel.
   if (!job->stages.gamma.data && job->input.data && hetra_rows_can_join(&job->input) &&
       hetra_rows_can_join(&job->output)) {
     hetra_rows_join(&job->input);

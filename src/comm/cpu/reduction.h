@@ -22,7 +22,7 @@ typedef struct hetra_reduction {
   bool mixes;                // `moe` makes the input, which then has no data
   int64_t zero_copy_offset;  // of the input in the shared heap, or HETRA_NOT_A_BUFFER
   bool non_temporal;         // the last output is written around the caches
-  bool sharded;              // the residual is, among two ranks or more
+  bool sharded;              // the residual is sharded, and there are two ranks or more
   hetra_moe_rows moe;
   hetra_quant_rows quant;
 
@@ -31,8 +31,9 @@ typedef struct hetra_reduction {
   hetra_range owned;  // the rows of the input that the residuals hold
 } hetra_reduction;
 
-// Whether ranks may read each other's workspace buffers. Two do better with their swapped slots: a
-// line that the peer has read must be fetched back before the next input can be written there.
+// Whether ranks may read each other's workspace buffers. Two ranks do better to copy into their
+// swapped slots: a buffer's line that the peer has read must be fetched back before the producer
+// can write the next input there.
 static inline bool hetra_reduction_allows_zero_copy(const hetra_channel *channel) {
   return channel->size > 2 && !hetra_channel_spans_hosts(channel);
 }

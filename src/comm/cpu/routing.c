@@ -7,7 +7,7 @@
 #include "kernel/rows.h"
 #include "runtime/device.h"
 
-// Uneven parts of up to this many ranks travel with the call. Those of more are on the heap.
+// The counts of uneven parts lie in the call's struct for up to this many ranks, else on the heap.
 #define INLINE_RANKS 32
 
 typedef struct side {

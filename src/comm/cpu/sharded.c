@@ -2,7 +2,7 @@
 //
 // A rank works through its rows in batches that fit in cache. It sums a batch and finishes it in
 // its own outputs, and then all ranks collect each other's batches. A row that is longer than a
-// slot is a batch by itself, and takes several steps each way.
+// slot is a batch by itself, and takes several steps to sum and several to collect.
 #include "comm/cpu/primitives.h"
 
 // One of the outputs that are whole on every rank. A batch's results are its parts of these, laid
@@ -21,7 +21,7 @@ typedef struct schedule {
   int64_t result_bytes;
   int32_t output_count;
   output outputs[4];
-  hetra_range owned[HETRA_MAX_GROUP_SIZE];  // the rows of each rank's that are this lane's
+  hetra_range owned[HETRA_MAX_GROUP_SIZE];  // this lane's part of each rank's rows
 } schedule;
 
 static void add_output(schedule *s, const hetra_rows *rows, int64_t length, int64_t element_size) {
@@ -40,7 +40,8 @@ static void add_outputs(schedule *s, const hetra_reduction *job) {
   add_output(s, NULL, job->quant.scale_bytes, 1);
 }
 
-// Of a rank's current batch, in rows of `length` elements: up to `most` of them after `skipped`.
+// A range of a rank's current batch, whose rows have `length` elements: up to `most` elements after
+// the first `skipped`.
 static hetra_range part_of(const schedule *s, int32_t rank, int64_t length, int64_t skipped,
                            int64_t most) {
   hetra_range owned = s->owned[rank];
@@ -79,8 +80,8 @@ static hetra_status sum_batch(schedule *s) {
 }
 
 // The elements of an output in the slot that holds a rank's results from byte `sent` on.
-static hetra_range window_of(const schedule *s, const output *p, int32_t rank, int64_t sent,
-                             int64_t *place) {
+static hetra_range range_in_slot(const schedule *s, const output *p, int32_t rank, int64_t sent,
+                                 int64_t *place) {
   *place = hetra_min(hetra_max(p->begin - sent, 0), HETRA_SLOT_BYTES);
   int shift = __builtin_ctzll((uint64_t)p->element_size);
   return part_of(s, rank, p->length, hetra_max(sent - p->begin, 0) >> shift,
@@ -108,15 +109,15 @@ static void send_results(const schedule *s, int64_t sent) {
   hetra_channel *channel = s->prims.channel;
   for (const output *p = s->outputs; p < s->outputs + s->output_count; p++) {
     int64_t place;
-    hetra_range window = window_of(s, p, channel->rank, sent, &place);
-    if (window.count == 0) continue;
+    hetra_range range = range_in_slot(s, p, channel->rank, sent, &place);
+    if (range.count == 0) continue;
     char *packed = hetra_channel_outbox(channel) + place;
     if (!p->rows) {
-      move_scales(&s->prims.job->quant, window, packed, true);
+      move_scales(&s->prims.job->quant, range, packed, true);
     } else if (!s->prims.norm_to_outbox || p != s->outputs) {
-      hetra_rows_read(p->rows, window.first, window.count, packed);
+      hetra_rows_read(p->rows, range.first, range.count, packed);
     }
-    hetra_channel_publish(channel, HETRA_EVERY_PEER, place, window.count * p->element_size);
+    hetra_channel_publish(channel, HETRA_EVERY_PEER, place, range.count * p->element_size);
   }
 }
 
@@ -125,13 +126,13 @@ static void collect_results(schedule *s, int32_t peer, int64_t sent) {
   hetra_range next = is_last ? next_put(s, peer) : HETRA_NOTHING_NEXT;
   for (const output *p = s->outputs; p < s->outputs + s->output_count; p++) {
     int64_t place;
-    hetra_range window = window_of(s, p, peer, sent, &place);
-    if (window.count == 0) continue;
+    hetra_range range = range_in_slot(s, p, peer, sent, &place);
+    if (range.count == 0) continue;
     char *packed = hetra_channel_peer_slot(s->prims.channel, peer) + place;
     if (p->rows) {
-      hetra_prims_collect(&s->prims, p->rows, window, packed, next);
+      hetra_prims_collect(&s->prims, p->rows, range, packed, next);
     } else {
-      move_scales(&s->prims.job->quant, window, packed, false);
+      move_scales(&s->prims.job->quant, range, packed, false);
     }
   }
 }

@@ -2,9 +2,10 @@
 // other group.
 //
 // Two ranks swap slots: each fills the one that it has just read. So a rank prefetches the peer's
-// slot for writing as it reads it, and each line crosses between the cores once a step. The row
-// kernel also copies the rank's next terms into each line that it has read, so that fetching from
-// memory overlaps with fetching from the peer.
+// slot for writing as it reads it, and each line crosses between the cores once a step, where a
+// fixed slot's would cross twice. Filling a fixed slot with non-temporal stores is slower still.
+// The row kernel also copies the rank's next terms into each line that it has read, so that
+// fetching from memory overlaps with fetching from the peer.
 #ifndef HETRA_COMM_CPU_TWO_RANKS_H
 #define HETRA_COMM_CPU_TWO_RANKS_H
 
@@ -40,8 +41,8 @@ HETRA_INLINE void hetra_swap_hint(hetra_prims *prims, const hetra_swap *swap, he
     row->upcoming[0] = hetra_prims_following(prims, row->copy_next);
     prims->staged = s.done + s.count;
   } else {
-    // After a long call on AMD's distant cores, a line that was prefetched for writing and not
-    // written is slow to write later. So it is copied onto itself.
+    // Between AMD cores that share no cache, a line that a long call prefetched for writing and
+    // left unwritten is slow to write later. So the kernel copies it onto itself.
     bool is_long = input->count * input->length * input->element_size > HETRA_SLOT_BYTES;
     row->copy_next = is_long && !swap->is_overwritten ? row->write_prefetch : NULL;
   }

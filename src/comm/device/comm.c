@@ -253,7 +253,7 @@ void hetra_device_comm_slot_close(hetra_device_comm_slot *slot) {
   hetra_object_lock_acquire(&slot->lock);
   hetra_device_comm *comm = slot->comm;
   slot->comm = NULL;
-  slot->vacated = true;
+  slot->closed = true;
   hetra_object_lock_release(&slot->lock);
   hetra_device_comm_release(comm);
 }
@@ -261,7 +261,7 @@ void hetra_device_comm_slot_close(hetra_device_comm_slot *slot) {
 // Called with the slot locked. It unlocks while the communicator opens, which is collective.
 static hetra_status fill(hetra_device_comm_slot *slot, hetra_group *group, hetra_device device,
                          const hetra_device_comm_options *options, hetra_device_comm **comm) {
-  if (slot->vacated) return HETRA_FAIL(HETRA_ERROR_INVALID_STATE, "the workspace has been closed");
+  if (slot->closed) return HETRA_FAIL(HETRA_ERROR_INVALID_STATE, "the workspace has been closed");
   if (slot->opening) {
     return HETRA_FAIL(HETRA_ERROR_BUSY, "another thread of rank %d is inside a call on this group",
                       group->channel.rank);
@@ -271,7 +271,7 @@ static hetra_status fill(hetra_device_comm_slot *slot, hetra_group *group, hetra
   hetra_status status = open_comm(group, device, options, comm);
   hetra_object_lock_acquire(&slot->lock);
   slot->opening = false;
-  slot->opened = status == HETRA_OK && !slot->vacated;
+  slot->opened = status == HETRA_OK && !slot->closed;
   slot->release = hetra_device_comm_release;
   if (slot->opened) slot->comm = hetra_device_comm_retain(*comm);
   return status;
@@ -283,7 +283,7 @@ hetra_status hetra_device_comm_acquire(hetra_device_comm_slot *slot, hetra_group
                                        hetra_device_comm **comm) {
   hetra_status status = HETRA_OK;
   hetra_object_lock_acquire(&slot->lock);
-  if (slot->opened && !slot->vacated) {
+  if (slot->opened && !slot->closed) {
     *comm = hetra_device_comm_retain(slot->comm);
   } else {
     status = fill(slot, group, device, options, comm);

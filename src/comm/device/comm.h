@@ -20,8 +20,8 @@ typedef struct hetra_device_comm {
   const char *name;    // static
   char fallback[256];  // why any faster method is not in use
   struct hetra_window *window;
-  struct hetra_transport_comm
-      *transport_comm;  // beside a window, it is opened for the first capture
+  // If there is a window, this is opened only for the first call that a graph captures.
+  struct hetra_transport_comm *transport_comm;
 } hetra_device_comm;
 
 typedef struct hetra_device_comm_options {

@@ -13,7 +13,7 @@
 #include "ops/launch.h"
 
 #define ALIGNMENT 256
-// The size of an inbox for each method: enough to hide a round's tens of microseconds.
+// The receive buffer's size for each method: enough to hide a round's tens of microseconds.
 #define STAGED_BYTES (INT64_C(4) << 20)
 #define TRANSPORT_BYTES (INT64_C(32) << 20)
 #define SMALL_GAP 4096  // bytes that cost less to copy than a copy costs to queue
@@ -131,14 +131,15 @@ static hetra_status find_memory(hetra_enqueue *enqueue) {
     enqueue->half = enqueue->window->half;
     return hetra_stream_wait_event(enqueue->stream, enqueue->window->used);
   }
-  int64_t inbox = enqueue->size > 1 ? enqueue->size * enqueue->cell : 0;
+  int64_t receive_bytes = enqueue->size > 1 ? enqueue->size * enqueue->cell : 0;
   hetra_allocator *allocator;
   HETRA_TRY(hetra_device_allocator(enqueue->stream->device, &allocator));
-  HETRA_TRY(hetra_allocate(allocator, 2 * enqueue->half_bytes + inbox, enqueue->stream,
+  HETRA_TRY(hetra_allocate(allocator, 2 * enqueue->half_bytes + receive_bytes, enqueue->stream,
                            &enqueue->scratch));
   enqueue->base = (hetra_term){enqueue->scratch.data, enqueue->scratch.offset};
-  if (enqueue->method != HETRA_BY_STAGING || !inbox) return HETRA_OK;
-  return hetra_allocate_for_staging(enqueue->half_bytes + inbox, enqueue->stream, &enqueue->pinned);
+  if (enqueue->method != HETRA_BY_STAGING || !receive_bytes) return HETRA_OK;
+  return hetra_allocate_for_staging(enqueue->half_bytes + receive_bytes, enqueue->stream,
+                                    &enqueue->pinned);
 }
 
 hetra_status hetra_enqueue_begin(hetra_enqueue *enqueue, hetra_group *group,
@@ -157,7 +158,7 @@ hetra_status hetra_enqueue_begin(hetra_enqueue *enqueue, hetra_group *group,
   enqueue->description.traits |= hetra_method_traits(enqueue->method);
   enqueue->closes = !enqueue->capturing && (plan->whole || enqueue->method == HETRA_BY_TRANSPORT);
   cut(enqueue, plan);
-  HETRA_TRY(hetra_call_claim(group, &enqueue->description));
+  HETRA_TRY(hetra_call_try_lock(group, &enqueue->description));
   hetra_status status = find_memory(enqueue);
   if (status == HETRA_OK && (enqueue->closes || enqueue->capturing)) {
     status = open_call(enqueue, plan->whole);
@@ -172,7 +173,7 @@ hetra_term hetra_enqueue_outbox(const hetra_enqueue *enqueue, int32_t rank) {
   return hetra_term_at(enqueue->base, enqueue->half * enqueue->half_bytes + rank * enqueue->cell);
 }
 
-static hetra_term inbox(const hetra_enqueue *enqueue, int32_t rank) {
+static hetra_term received_cell(const hetra_enqueue *enqueue, int32_t rank) {
   return hetra_term_at(enqueue->base, 2 * enqueue->half_bytes + rank * enqueue->cell);
 }
 
@@ -230,14 +231,15 @@ static hetra_status pass_through_host(hetra_enqueue *enqueue, const hetra_round 
   HETRA_TRY(round->divided ? copy_cells(enqueue, outbox, task.outgoing, round->traffic.sends, true)
                            : copy_bytes(enqueue, outbox, task.outgoing, shared, true));
   HETRA_TRY(queue_barrier(enqueue, &task));
-  return copy_cells(enqueue, inbox(enqueue, 0), task.incoming, round->traffic.receives, false);
+  return copy_cells(enqueue, received_cell(enqueue, 0), task.incoming, round->traffic.receives,
+                    false);
 }
 
 static hetra_status pass_through_transport(const hetra_enqueue *enqueue, const hetra_round *round) {
   hetra_device_span sends[HETRA_MAX_DEVICE_RANKS], receives[HETRA_MAX_DEVICE_RANKS];
   for (int32_t rank = 0; rank < enqueue->size; rank++) {
     hetra_term from = hetra_enqueue_outbox(enqueue, round->divided ? rank : 0),
-               to = inbox(enqueue, rank);
+               to = received_cell(enqueue, rank);
     bool own = rank == enqueue->rank;
     sends[rank] = (hetra_device_span){from.data, from.offset, own ? 0 : round->traffic.sends[rank]};
     receives[rank] =
@@ -271,7 +273,7 @@ hetra_status hetra_enqueue_exchange(hetra_enqueue *enqueue, hetra_round *round) 
     round->terms[rank] = enqueue->window         ? (hetra_term){enqueue->window->buffers[rank],
                                                         round->is_zero_copy ? 0 : own.offset}
                          : rank == enqueue->rank ? own
-                                                 : inbox(enqueue, rank);
+                                                 : received_cell(enqueue, rank);
   }
   enqueue->rounds_left--;
   if (enqueue->window) {
@@ -315,7 +317,7 @@ hetra_status hetra_enqueue_end(hetra_enqueue *enqueue, hetra_status status) {
     hetra_call_abandon(&(hetra_call){enqueue->group, enqueue->description});
   }
   if (status != HETRA_OK && enqueue->window) outlast_queued_work(enqueue);
-  hetra_call_unclaim(enqueue->group);
+  hetra_call_unlock(enqueue->group);
   hetra_free(&enqueue->scratch);
   hetra_free(&enqueue->pinned);
   hetra_free(&enqueue->parameters);

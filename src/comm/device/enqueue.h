@@ -2,8 +2,8 @@
 //
 // A call is a series of rounds. In each, a rank's device fills an outbox and the exchange then
 // gives the terms: the places where that device can read each rank's cell. An outbox is one cell
-// for all who want it, or is divided into one for each rank. A round's terms last until the
-// exchange after the next begins if they are this rank's own, and otherwise until the next one.
+// for all who want it, or is divided into one for each rank. A peer's term is valid until the next
+// exchange begins, and this rank's own until the one after that.
 #ifndef HETRA_COMM_DEVICE_ENQUEUE_H
 #define HETRA_COMM_DEVICE_ENQUEUE_H
 
@@ -38,7 +38,7 @@ typedef struct hetra_enqueue {
   uint64_t sequence;  // 0 until a task is queued
   int64_t rounds_left, cell, half_bytes;
   int32_t half;
-  hetra_term base;  // of two halves, and then an inbox unless they are a window's
+  hetra_term base;  // of two halves, and then a receive buffer unless they are a window's
   hetra_allocation scratch, pinned;
   const hetra_fused *sharded;
   hetra_allocation parameters;  // pinned: its scale factor, and then its gamma
@@ -59,7 +59,7 @@ typedef struct hetra_round {
   hetra_view shifts;  // for HETRA_KERNEL_REDUCE, in a zero-copy round
 } hetra_round;
 
-// Claims the group. If this succeeds, make exactly the planned rounds and then call
+// Locks the group. If this succeeds, make exactly the planned rounds and then call
 // hetra_enqueue_end.
 HETRA_MUST_CHECK hetra_status hetra_enqueue_begin(hetra_enqueue *enqueue, hetra_group *group,
                                                   hetra_device_comm *comm,

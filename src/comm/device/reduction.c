@@ -1,13 +1,13 @@
 // The all-reduce on devices, with whatever is fused to it.
 //
-//   one-shot  each rank offers a piece of its input to all, and one kernel does the rest
-//   two-shot  each rank sums a piece of its own part, and offers that; all then finish every part
+//   one-shot  each rank sends a piece of its input to all, and one kernel does the rest
+//   two-shot  each rank sums a piece of its own part, and sends that; all then finish every part
 //   sharded   as two-shot, but a part's owner normalises it too, and the others only quantise
 #include "comm/device/calls.h"
 #include "comm/device/enqueue.h"
 #include "comm/device/pieces.h"
 
-// From here on, fewer bytes are worth a second host barrier.
+// From this size on, the bytes that two-shot saves are worth its second host barrier.
 #define TWO_SHOT_BYTES (INT64_C(512) * 1024)
 #define GRAIN 64  // bytes that stay together where there are no rows to keep whole
 

@@ -12,8 +12,8 @@ static_assert(HETRA_DEVICE_TRANSPORT_ID <= HETRA_GATHER_STATUS_BYTES,
 struct hetra_transport_comm {
   hetra_device_transport table;
   void *handle;
-  // 0 between calls. It is in the awake time of the watchdog, so a call leaves its
-  // timeout here, negated, for that thread to start the clock.
+  // 0 between calls. Only the watchdog can read the clock that this is on, so a call leaves its
+  // timeout here, negated, and the watchdog turns that into a deadline.
   _Atomic int64_t deadline;
 
   hetra_lock lock;         // guards the next two

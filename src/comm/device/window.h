@@ -21,7 +21,7 @@ typedef struct hetra_window {
 
   int64_t *shifts;  // pinned; see hetra_host_barrier
 
-  // `half` and `used` belong to whoever has claimed the group.
+  // `half` and `used` belong to whoever has locked the group.
   int32_t half;       // the next to fill
   hetra_event *used;  // after the newest call, whatever its stream
 

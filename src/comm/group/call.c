@@ -60,7 +60,7 @@ static HETRA_COLD hetra_status await_turn(void *argument) {
   }
 }
 
-// The call was accepted, so if it never ran the peers must be told not to wait for it.
+// The peers expect every call that was given a number, so they are told if it will never finish.
 void hetra_call_abandon(const hetra_call *call) {
   hetra_channel *channel = &call->group->channel;
   hetra_saved_message cause;
@@ -135,7 +135,7 @@ static HETRA_NOINLINE hetra_status queue_as_task(hetra_call *call, size_t size,
   return status;
 }
 
-hetra_status hetra_call_claim(hetra_group *group, const hetra_description *call) {
+hetra_status hetra_call_try_lock(hetra_group *group, const hetra_description *call) {
   if (HETRA_UNLIKELY(hetra_channel_is_troubled(&group->channel))) {
     HETRA_TRY(hetra_channel_status(&group->channel));
   }
@@ -148,7 +148,7 @@ hetra_status hetra_call_claim(hetra_group *group, const hetra_description *call)
   return HETRA_OK;
 }
 
-void hetra_call_unclaim(hetra_group *group) {
+void hetra_call_unlock(hetra_group *group) {
   atomic_store_explicit(&group->submitting, false, memory_order_release);
 }
 
@@ -170,7 +170,8 @@ static hetra_status check_stream_is_own(const hetra_call *call, hetra_stream *st
   return hetra_channel_fail(channel, HETRA_ERROR_INVALID_ARGUMENT);
 }
 
-// Ranks of one process can hold each other up through its streams and its allocators.
+// Ranks of one process can deadlock through its streams and its allocators. This records the
+// calling thread and the stream, so that both cases are detected.
 static HETRA_NOINLINE hetra_status note_call_in_process(const hetra_call *call,
                                                         hetra_stream *stream) {
   const hetra_channel *channel = &call->group->channel;
@@ -192,7 +193,7 @@ hetra_status hetra_call_queue_part(hetra_call *call, size_t size, hetra_stream *
                       &call->description);
     if (group->channel.shares_process) HETRA_TRY(note_call_in_process(call, stream));
   }
-  // The CPU's inline stream would only call back, unless the work is being traced or timed.
+  // The CPU's inline stream would only call `run`, so skip it unless the work is traced or timed.
   hetra_device device = stream->device;
   if (!stream->is_inline || device.type != HETRA_DEVICE_CPU || hetra_tracing() ||
       hetra_activity_is_timed(device.index)) {
@@ -219,9 +220,9 @@ static HETRA_NOINLINE hetra_status submit_with_team(hetra_call *call, size_t siz
                             ? hetra_team_follow(&group->teams, &group->channel, self)
                             : hetra_team_join(&group->teams, &group->channel, self, &call->team);
   if (self.index == 0 && status == HETRA_OK) {
-    if ((status = hetra_call_claim(group, &call->description)) == HETRA_OK) {
+    if ((status = hetra_call_try_lock(group, &call->description)) == HETRA_OK) {
       status = hetra_call_queue_part(call, size, stream);
-      hetra_call_unclaim(group);
+      hetra_call_unlock(group);
     }
     hetra_team_release(call->team, status);
   }
@@ -237,9 +238,9 @@ hetra_status hetra_call_submit(hetra_call *call, size_t size, const hetra_operan
   if (status == HETRA_OK && HETRA_UNLIKELY(stream->team_size > 1)) {
     status = submit_with_team(call, size, operands, stream);
   } else if (status == HETRA_OK &&
-             (status = hetra_call_claim(call->group, &call->description)) == HETRA_OK) {
+             (status = hetra_call_try_lock(call->group, &call->description)) == HETRA_OK) {
     status = hetra_call_queue_part(call, size, stream);
-    hetra_call_unclaim(call->group);
+    hetra_call_unlock(call->group);
   }
   if (HETRA_UNLIKELY(call->release)) call->release(call);  // unless a task has taken that over
   return status;

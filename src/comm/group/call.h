@@ -19,7 +19,7 @@ typedef struct hetra_call {
   // A team may run the body in several lanes at once. All ranks must agree on this, so derive it
   // from the description.
   bool is_divisible;
-  bool has_more;  // it is a part, and keeps the channel for the next
+  bool has_more;  // another part of this call follows, and the channel is kept for it
   // Set by hetra_call_submit.
   bool holds_group;
   uint64_t sequence;
@@ -43,13 +43,15 @@ HETRA_MUST_CHECK hetra_status hetra_call_submit(hetra_call *call, size_t size,
                                                 const hetra_operands *operands,
                                                 hetra_stream *stream);
 
-// A call on a device is several tasks, with the device's work between them. Its caller claims the
-// group, queues each part with the `sequence` that the first was given, and lets go. If it cannot
-// queue them all it abandons the call, which fails the group.
-HETRA_MUST_CHECK hetra_status hetra_call_claim(hetra_group *group, const hetra_description *call);
+// A call on a device is several tasks, its parts, with the device's work between them. Its caller
+// locks the group, queues each part with the `sequence` that the first was given, and unlocks. If
+// it cannot queue them all it abandons the call, which fails the group. Locking never waits: it
+// gives HETRA_ERROR_BUSY if another thread has the lock.
+HETRA_MUST_CHECK hetra_status hetra_call_try_lock(hetra_group *group,
+                                                  const hetra_description *call);
 HETRA_MUST_CHECK hetra_status hetra_call_queue_part(hetra_call *call, size_t size,
                                                     hetra_stream *stream);
-void hetra_call_unclaim(hetra_group *group);
+void hetra_call_unlock(hetra_group *group);
 HETRA_COLD void hetra_call_abandon(const hetra_call *call);
 
 // Fails the group unless `sender` has as many elements for this rank as it expects.

@@ -9,7 +9,7 @@ typedef struct hetra_device_comm_slot {
   hetra_object_lock lock;
   struct hetra_device_comm *comm;
   void (*release)(struct hetra_device_comm *comm);  // set with it, for hetra_group_release
-  bool opening, opened, vacated;
+  bool opening, opened, closed;
 } hetra_device_comm_slot;
 
 struct hetra_group {

@@ -136,7 +136,7 @@ static void dispatch_frame(hetra_link *link, hetra_queued_frame *p) {
     hetra_queued_frame_recycle(link, p);
     return;
   }
-  // The seal does not cover a message's end.
+  // The seal covers only the header, so the text may lack its terminator.
   if (header->kind < HETRA_FRAME_STEP) p->frame.text[HETRA_MESSAGE_SIZE - 1] = '\0';
   hetra_pipe_push(&from->in[HETRA_TAG_FRAMES], hetra_queued_frame_create(link, p->peer));
   if (link->close_frame) {

@@ -5,8 +5,8 @@
 // receives that into the shadow segment's slot and posts its flag, so the algorithms read a remote
 // rank just as they read a local one, and the bytes cross once for the whole host.
 //
-// The packets of messages go straight to their receiver, through the heap at both ends. Failures
-// and departures are told to every remote rank.
+// Point-to-point packets skip the proxy rank and go straight to their receiver, through malloc'd
+// memory at both ends. Failures and departures are told to every remote rank.
 #ifndef HETRA_COMM_NET_PROXY_H
 #define HETRA_COMM_NET_PROXY_H
 

@@ -5,8 +5,8 @@
 // posts n in that slot's flag, waits for everyone's flag, and reads their slots. No one can be
 // reading the slot that it fills next: each peer finished with step n - 1 before it posted n.
 //
-// Two ranks swap slots instead: each fills the one that it has just read (see cpu/two_ranks.h).
-// That is why a rank may not look at its own slot once it has posted.
+// Two ranks on one host swap slots instead: each fills the one that it has just read (see
+// cpu/two_ranks.h). That is why a rank may not look at its own slot once it has posted.
 //
 // One thread at a time takes steps. Any thread may call the functions of sync/health.h.
 //
@@ -55,7 +55,7 @@ typedef struct hetra_control_block {
   alignas(HETRA_CACHE_LINE) hetra_eventcount event;
   _Atomic uint32_t reporters[HETRA_FAILURE_RECORDS];  // 1 + the rank whose segment holds each
   atomic_bool has_departure;                          // some rank has left
-  // By parity, 1 + a step that a remote rank saw through before it failed or left.
+  // For even and odd steps: 1 + a step that a remote rank completed before it failed or left.
   _Atomic uint64_t settled[2];
 } hetra_control_block;
 
@@ -68,10 +68,11 @@ typedef struct hetra_lane {
 typedef struct hetra_segment {
   hetra_control_block control;
   hetra_history history;
-  // When a step last began a slice of waiting for other hosts. It only words a timeout, so relaxed.
+  // When a step last began a slice of waiting for other hosts. Only a timeout's message depends on
+  // it, so relaxed.
   _Atomic int64_t polled_at;
-  // The hetra_thread_number of the last to make a collective for this rank, if it shares its
-  // process. Only a hint, so relaxed.
+  // The hetra_thread_number of the last thread to make a collective for this rank, if the rank
+  // shares its process. Only a hint, so relaxed.
   _Atomic uint32_t caller;
   atomic_bool left;
   hetra_failure_record failures[HETRA_FAILURE_RECORDS];

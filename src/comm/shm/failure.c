@@ -30,7 +30,8 @@ hetra_status hetra_channel_failure_of_messages(const hetra_channel *channel) {
 
 static bool has_reporter(void *reporter) { return atomic_load((_Atomic uint32_t *)reporter); }
 
-// A rank writes its own record whole before it claims the group's, so dying in between is harmless.
+// A rank writes its own record whole before it names itself the reporter, so dying in between is
+// harmless.
 static void record(hetra_channel *channel, int which, hetra_status status, const char *text) {
   assert(status != HETRA_OK && !hetra_channel_is_inherited(channel));
   hetra_failure_record *own = &channel->segments[channel->rank]->failures[which];

@@ -55,7 +55,7 @@ HETRA_COLD void hetra_channel_append_history(const hetra_channel *channel);
 // Fails if the channel has a transport that this thread may not use.
 HETRA_MUST_CHECK hetra_status hetra_channel_check_thread(const hetra_channel *channel);
 
-// Each words the failure of the current step, for the thread that is taking it.
+// Each sets the message for a failure of the current step. Call it in the thread that takes steps.
 HETRA_COLD hetra_status hetra_channel_describe_timeout(const hetra_channel *channel,
                                                        int64_t timeout);
 HETRA_COLD hetra_status hetra_channel_describe_mismatch(const hetra_channel *channel);

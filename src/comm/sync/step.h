@@ -4,7 +4,8 @@
 
 #include "comm/shm/channel.h"
 
-// How long a wait for a peer would poll just now, if each rank had `threads` at work, or one.
+// How long a wait for a peer polls before it sleeps, if each rank has `threads` at work. By default
+// that is not at all once they outnumber the CPUs.
 int64_t hetra_channel_spin_among(const hetra_channel *channel, int32_t threads);
 
 static inline int64_t hetra_channel_spin(const hetra_channel *channel) {

@@ -103,7 +103,7 @@ typedef struct hetra_norm_parameters {
   float eps, weight_bias, scale_factor;
 } hetra_norm_parameters;
 
-// `call` with their checksum.
+// Returns `call` with the checksum of `parameters`.
 hetra_description hetra_description_with(const hetra_description *call,
                                          const hetra_norm_parameters *parameters);
 

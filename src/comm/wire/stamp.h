@@ -6,8 +6,8 @@
 #include "base/common.h"
 #include "hetra/version.h"
 
-// Covers the channel's layout and the way that calls are cut into steps, too. It tells apart builds
-// between two releases.
+// Raise this when the messages, the channel's layout or the cutting of calls into steps change. It
+// tells apart builds between two releases.
 #define HETRA_PROTOCOL 1
 
 typedef struct hetra_stamp {
