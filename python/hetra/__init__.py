@@ -51,6 +51,7 @@ from hetra._errors import (
     UnsupportedError,
 )
 from hetra._factories import rand, randn, zeros
+from hetra._workers import finish_work_in_workers as _finish_work_in_workers
 from hetra.accelerator import (
     Accelerator,
     BaseAccelerator,
@@ -58,6 +59,8 @@ from hetra.accelerator import (
     get_accelerator,
     set_accelerator,
 )
+
+_finish_work_in_workers()
 
 float32 = DType.float32
 float16 = DType.float16

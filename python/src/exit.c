@@ -32,19 +32,22 @@ static void refuse_success(int status, PY_UNUSED void *unused) {
 }
 
 // An uncaught exception, which at a prompt ends nothing.
-static bool is_abnormal(void) { return PySys_GetObject("last_value") && !PySys_GetObject("ps1"); }
+static bool has_raised(void) { return PySys_GetObject("last_value") && !PySys_GetObject("ps1"); }
 
 static hetra_status drain(double timeout, char *problem, size_t capacity) {
   if (hetra_drain(timeout) != HETRA_OK) snprintf(problem, capacity, "%s", hetra_error_message());
   return HETRA_OK;
 }
 
-PY_FUNCTION(finish, "_finish_queued_work", "()",
-            "An exit handler. Register it again after any that ends what queued work needs.") {
+PY_FUNCTION(finish, "_finish_queued_work", "(abnormal=False)",
+            "An exit handler. Register it again after any that ends what queued work needs. "
+            "Returns False if work was lost.") {
   static bool has_given_up;
-  if (has_given_up) return py_none_if(true);
+  bool is_abnormal = false;
+  if (!py_to_bool("abnormal", arguments[0], &is_abnormal)) return NULL;
+  if (has_given_up) return PyBool_FromLong(false);
   char problem[900] = "";
-  double timeout = is_abnormal() ? HETRA_ABNORMAL_EXIT_SECONDS : 0;
+  double timeout = is_abnormal || has_raised() ? HETRA_ABNORMAL_EXIT_SECONDS : 0;
   if (!PY_UNLOCKED(drain(timeout, problem, sizeof problem))) PyErr_Clear();  // it was interrupted
   if (!*problem && unseen_in == getpid() && PyList_Size(unseen) > 0) {
     snprintf(problem, sizeof problem, "queued work failed: %s", unseen_at(0));
@@ -54,7 +57,7 @@ PY_FUNCTION(finish, "_finish_queued_work", "()",
     PySys_WriteStderr("hetra: exiting, although %s\n", problem);
     on_exit(refuse_success, NULL);
   }
-  return py_none_if(true);
+  return PyBool_FromLong(!has_given_up);
 }
 
 // A daemon thread may have queued a function since, which can now never end. This spares the C

@@ -177,6 +177,36 @@ def test_a_function_that_raises_unseen_fails_the_process(before):
     assert message.startswith("queued work failed: a Python function raised ValueError")
 
 
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+@pytest.mark.parametrize("at_top", ["import hetra", ""])
+def test_a_worker_of_multiprocessing_ends_as_any_process_does(method, at_top, tmp_path):
+    script = f"""
+        import multiprocessing, sys, time
+        {at_top}
+
+        def work(results, delay, function, status):
+            import hetra
+            stream = hetra.Stream()
+            stream.launch(time.sleep, delay)
+            stream.launch(function or results.put, "saved")
+            sys.exit(status)
+
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("{method}")
+            results = context.Queue()
+            cases = [(0.1, None, 0), (0.1, int, 0), (0.1, int, 3)]
+            workers = [context.Process(target=work, args=(results, *case)) for case in cases]
+            for worker in workers:
+                worker.start()
+            for worker in workers:
+                worker.join()
+            assert [worker.exitcode for worker in workers] == [0, 1, 3]
+            assert results.get(timeout=5) == "saved"
+    """
+    (tmp_path / "main.py").write_text(textwrap.dedent(script))
+    subprocess.run([sys.executable, tmp_path / "main.py"], timeout=60, check=True)
+
+
 @pytest.mark.parametrize("use", ["operation", "function"])
 def test_a_host_that_hands_new_arrays_to_a_slow_stream_is_held_back(use):
     stream, watches = hetra.Stream("cpu"), []
