@@ -137,7 +137,8 @@ typedef struct batch {
   hetra_request *requests, one_request;
   hetra_receipt **receipts, *one_receipt;
   int32_t *sender;
-  bool has_run, is_queued;
+  bool has_run;
+  hetra_drain_epoch epoch;  // unless it runs inline
 } batch;
 
 static hetra_request *requests_of(batch *b) { return b->count > 1 ? b->requests : &b->one_request; }
@@ -176,7 +177,7 @@ static void finish_batch(void *argument, hetra_status outcome) {
   if (!b->has_run) abandon(b->group, requests_of(b));
   for (int64_t i = 0; i < b->count; i++) count_if_own(b->group, &requests_of(b)[i], -1);
   free_arrays(b);
-  if (b->is_queued) hetra_group_end_work(b->group, outcome);
+  if (b->epoch) hetra_group_end_work(b->group, b->epoch, outcome);
 }
 
 static hetra_status queue_batch(batch *b, const checked *messages, hetra_stream *stream) {
@@ -193,8 +194,8 @@ static hetra_status queue_batch(batch *b, const checked *messages, hetra_stream 
     receipts_of(b)[i] = messages[i].message.receipt;
     count_if_own(b->group, &requests_of(b)[i], 1);
   }
-  b->is_queued = !stream->is_inline;  // or else the caller's reference outlasts it
-  if (b->is_queued) hetra_group_begin_work(b->group);
+  // The caller's reference outlasts a call that runs inline.
+  b->epoch = stream->is_inline ? 0 : hetra_group_begin_work(b->group);
   return hetra_stream_submit_named(stream, NULL, (hetra_task){run_batch, finish_batch}, b,
                                    sizeof *b);
 }
@@ -313,6 +314,7 @@ typedef struct operation {
   hetra_future *future;
   hetra_view view;
   checked m;
+  hetra_drain_epoch epoch;  // of a send
 } operation;
 
 // On an urgent stream of its own, since any other may be waiting for this very receive.
@@ -330,6 +332,16 @@ static hetra_status copy_to_device(operation *op) {
   return status == HETRA_OK ? outcome : status;
 }
 
+// A drain waits for a send's callbacks as for host functions, and for the work that they queue.
+static void finish_send(const operation *op) {
+  hetra_drain_extend_work(op->epoch);
+  hetra_group_end_work(op->group, op->epoch, hetra_failure_raise(op->request.failure));
+  hetra_count_user_call(1);
+  hetra_promise_finish(op->future, op->request.failure);
+  hetra_count_user_call(-1);
+  hetra_drain_end_work(op->epoch, HETRA_OK);
+}
+
 // The future finishes last, so that whoever has waited for it holds the last references.
 static void finish_operation(hetra_request *request) {
   operation *op = HETRA_CONTAINER_OF(request, operation, request);
@@ -345,11 +357,11 @@ static void finish_operation(hetra_request *request) {
   hetra_promise_set_progress(op->future, NULL, NULL);
   hetra_p2p_wake(endpoint_of(op->group));
   if (sends(&op->m)) {
-    hetra_group_end_work(op->group, hetra_failure_raise(request->failure));
+    finish_send(op);
   } else {
     hetra_group_release(op->group);
+    hetra_promise_finish(op->future, request->failure);
   }
-  hetra_promise_finish(op->future, request->failure);
   hetra_future_release(op->future);
   hetra_heap_free(op);
 }
@@ -428,7 +440,7 @@ static hetra_status submit_operation(hetra_group *group, const hetra_message *gi
   }
   // Nothing waits for a receive but its future, since it may be for a message that never comes.
   if (sends(&op->m)) {
-    hetra_group_begin_work(group);
+    op->epoch = hetra_group_begin_work(group);
   } else {
     hetra_group_retain(group);
   }

@@ -9,6 +9,7 @@
 #include "graph/dag.h"
 #include "hetra/event.h"
 #include "hetra/workspace.h"
+#include "runtime/drain.h"
 #include "tensor/spans.h"
 
 // Everything that one run in flight needs, made when compiling.
@@ -22,7 +23,7 @@ typedef struct hetra_frame {
   hetra_future *future;    // of its latest run, or NULL; the frame is free once that is done
   hetra_future *previous;  // the run to wait for first, or NULL
   bool awaits_start;
-  bool is_queued;                    // it counts as the group's work; see comm/group/queued.h
+  hetra_drain_epoch epoch;           // if it counts as the group's work; see comm/group/queued.h
   hetra_references tasks;            // queued, plus one while submitting
   _Atomic(hetra_failure *) failure;  // the first
   atomic_bool cancelled;             // by a failure outside any node: all the rest are skipped

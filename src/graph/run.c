@@ -94,9 +94,10 @@ static void drop_task(hetra_frame *frame) {
   hetra_future_release(frame->previous);
   hetra_future *future = hetra_future_retain(frame->future);
   hetra_failure *failure = atomic_load(&frame->failure);
-  hetra_group *group = frame->is_queued ? graph->dag.group : NULL;
+  hetra_drain_epoch epoch = frame->epoch;
+  hetra_group *group = epoch ? graph->dag.group : NULL;
   hetra_graph_release(graph);
-  if (group) hetra_group_end_work(group, hetra_failure_raise(failure));
+  if (group) hetra_group_end_work(group, epoch, hetra_failure_raise(failure));
   hetra_promise_finish(future, failure);
   hetra_future_release(future);
 }
@@ -199,8 +200,8 @@ static hetra_status start(hetra_graph *graph, hetra_run_arguments given, hetra_s
     if (i >= graph->input_count) hetra_storage_bump_version(view->storage);
   }
   hetra_graph_retain(graph);
-  frame->is_queued = graph->group && (graph->lanes[0] || !stream->is_inline);
-  if (frame->is_queued) hetra_group_begin_work(graph->dag.group);
+  bool is_queued = graph->group && (graph->lanes[0] || !stream->is_inline);
+  frame->epoch = is_queued ? hetra_group_begin_work(graph->dag.group) : 0;
   submit(frame, stream);
   drop_task(frame);
   // The nodes need the device's only stream, which the caller might next make wait for them.

@@ -15,24 +15,34 @@ static atomic_bool is_needed;       // there has been an asynchronous stream, or
 static atomic_bool is_settled;      // the program has drained, and has queued nothing since
 static atomic_bool work_made_work;  // since the last pass began
 static _Atomic int64_t longest_timeout;
-static _Atomic int64_t background;              // groups' work
 static _Atomic int32_t waiters;                 // in hetra_drain
 static _Atomic(hetra_failure *) first_failure;  // that they have yet to take
+
+// Groups' unfinished work is counted in two epochs, as in sleepable RCU. A drain sends new work to
+// one while it waits for the other to empty, so a thread that never stops queuing cannot starve it.
+static _Atomic int64_t unfinished[2];
+static atomic_bool open_epoch;
 
 // A child has nothing to finish until it queues something.
 static void start_afresh(void) {
   hetra_has_drained = true;
   is_settled = true;
-  background = 0;
+  unfinished[0] = unfinished[1] = 0;
   waiters = 0;
 }
 
-void hetra_drain_begin_work(int64_t timeout) {
+hetra_drain_epoch hetra_drain_begin_work(int64_t timeout) {
   hetra_drain_note_work();
-  atomic_fetch_add(&background, 1);
+  bool epoch = atomic_load(&open_epoch);
+  atomic_fetch_add(&unfinished[epoch], 1);
   int64_t longest = atomic_load(&longest_timeout);
   while (timeout > longest && !atomic_compare_exchange_weak(&longest_timeout, &longest, timeout)) {
   }
+  return (hetra_drain_epoch)(1 + epoch);
+}
+
+void hetra_drain_extend_work(hetra_drain_epoch epoch) {
+  atomic_fetch_add(&unfinished[epoch - 1], 1);
 }
 
 // Takes this thread's message.
@@ -43,9 +53,9 @@ static void keep_failure(hetra_status status) {
   }
 }
 
-void hetra_drain_end_work(hetra_status outcome) {
+void hetra_drain_end_work(hetra_drain_epoch epoch, hetra_status outcome) {
   if (outcome != HETRA_OK && atomic_load(&waiters) > 0) keep_failure(outcome);
-  atomic_fetch_sub(&background, 1);
+  atomic_fetch_sub(&unfinished[epoch - 1], 1);
 }
 
 // Other threads of the program may never stop queuing, so only a host function's work is followed.
@@ -80,17 +90,21 @@ static hetra_status synchronize_devices(void) {
   return result;
 }
 
-// It takes two quiet passes: work that ends in the first may have queued some behind that pass.
+static bool is_awaited(drain *job) { return atomic_load(&job->references) > 1; }
+
+// It takes two quiet passes: one for each epoch, and because work that ends in the first may have
+// queued some behind that pass.
 static void *wait_for_work(void *argument) {
   drain *job = argument;
   uint64_t failures = hetra_failure_count();
-  for (int quiet = 0; quiet < 2 && atomic_load(&job->references) > 1;) {
-    bool is_busy = atomic_load(&background) > 0;
+  bool epoch = atomic_load(&open_epoch);
+  for (int quiet = 0; quiet < 2 && is_awaited(job); epoch = !epoch) {
+    atomic_store(&open_epoch, !epoch);
     hetra_status status = synchronize_devices();
     // An older failure is one that the program could already have seen.
     if (status != HETRA_OK && hetra_failure_count() != failures) keep_failure(status);
-    if (is_busy) hetra_sleep(HETRA_MILLISECOND);
-    quiet = atomic_exchange(&work_made_work, false) || is_busy ? 0 : quiet + 1;
+    while (atomic_load(&unfinished[epoch]) > 0 && is_awaited(job)) hetra_sleep(HETRA_MILLISECOND);
+    quiet = atomic_exchange(&work_made_work, false) ? 0 : quiet + 1;
   }
   atomic_store(&job->done, true);
   release(job);

@@ -115,6 +115,76 @@ TEST(exit_waits_for_a_pending_send_but_not_for_a_receive_that_nothing_meets) {
   assert_int_equal(*ran, 1);
 }
 
+#define LINKS 5
+
+static void send_the_next(void *group, hetra_status outcome, hetra_tensor *unused) {
+  (void)unused;
+  static char sent[1 << 20];
+  hetra_view view = hetra_view_1d(sent, HETRA_U8, sizeof sent);
+  hetra_future *future;
+  assert_ok(outcome);
+  assert_ok(increment_late(ran));
+  if (*ran > LINKS) return;
+  assert_ok(hetra_send_async(group, &(hetra_message){sizeof(hetra_message), &view}, NULL, &future));
+  assert_ok(hetra_future_on_completion(future, send_the_next, group));
+  hetra_future_release(future);
+}
+
+static void *receive_the_chain(void *group) {
+  static char received[1 << 20];
+  hetra_view view = hetra_view_1d(received, HETRA_U8, sizeof received);
+  for (int i = 0; i < LINKS; i++) assert_ok(hetra_receive(group, &view, 0, 0, NULL, NULL));
+  return NULL;
+}
+
+static void start_a_chain_of_sends(void *unused) {
+  (void)unused;
+  static hetra_group *group;
+  assert_ok(hetra_group_create(NULL, &group));
+  send_the_next(group, HETRA_OK, NULL);
+  pthread_detach(start_thread(receive_the_chain, group));
+}
+
+TEST(exit_waits_for_the_callback_of_a_send_and_for_what_that_sends) {
+  assert_string_equal(exit_after(start_a_chain_of_sends, NULL, 0), "");
+  assert_int_equal(*ran, LINKS + 1);
+}
+
+static atomic_bool is_sending, may_stop;
+
+// A send is always pending, since the next is posted before the last is received.
+static void *keep_sending(void *group) {
+  static char sent[1 << 20], received[sizeof sent];
+  hetra_view from = hetra_view_1d(sent, HETRA_U8, sizeof sent),
+             to = hetra_view_1d(received, HETRA_U8, sizeof sent);
+  while (!may_stop) {
+    hetra_future *future;
+    assert_ok(
+        hetra_send_async(group, &(hetra_message){sizeof(hetra_message), &from}, NULL, &future));
+    hetra_future_release(future);
+    if (is_sending) assert_ok(hetra_receive(group, &to, 0, 0, NULL, NULL));
+    is_sending = true;
+  }
+  assert_ok(hetra_receive(group, &to, 0, 0, NULL, NULL));
+  return NULL;
+}
+
+static void drain_beside_a_sender(void *unused) {
+  (void)unused;
+  hetra_group *group;
+  assert_ok(hetra_group_create(NULL, &group));
+  pthread_t sender = start_thread(keep_sending, group);
+  while (!is_sending) sleep_for(0.001);
+  assert_ok(hetra_drain(10));
+  may_stop = true;
+  pthread_join(sender, NULL);
+  hetra_group_release(group);
+}
+
+TEST(a_thread_that_never_stops_giving_a_group_work_does_not_hold_up_a_drain) {
+  assert_string_equal(exit_after(drain_beside_a_sender, NULL, 0), "");
+}
+
 static void drain_by_hand(void *unused) {
   (void)unused;
   static gate closed;

@@ -121,14 +121,13 @@ static void finish(void *argument, hetra_status outcome) {
   hetra_call *call = argument;
   if (HETRA_UNLIKELY(outcome != HETRA_OK)) hetra_call_abandon(call);
   if (call->release) call->release(call);
-  if (call->holds_group) hetra_group_end_work(call->group, outcome);
+  if (call->epoch) hetra_group_end_work(call->group, call->epoch, outcome);
 }
 
 static HETRA_NOINLINE hetra_status queue_as_task(hetra_call *call, size_t size,
                                                  hetra_stream *stream) {
   // The caller's reference outlasts a call that runs inline.
-  call->holds_group = !stream->is_inline;
-  if (call->holds_group) hetra_group_begin_work(call->group);
+  call->epoch = stream->is_inline ? 0 : hetra_group_begin_work(call->group);
   hetra_task task = {hetra_tracing() ? run_traced : run, finish};
   hetra_status status = hetra_stream_submit_named(stream, NULL, task, call, size);
   call->release = NULL;  // the task has seen to that, or will

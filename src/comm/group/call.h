@@ -3,6 +3,7 @@
 #define HETRA_COMM_GROUP_CALL_H
 
 #include "comm/group/group.h"
+#include "runtime/drain.h"
 #include "tensor/operands.h"
 
 // The first member of each collective's own struct, which an asynchronous stream copies.
@@ -21,7 +22,7 @@ typedef struct hetra_call {
   bool is_divisible;
   bool has_more;  // another part of this call follows, and the channel is kept for it
   // Set by hetra_call_submit.
-  bool holds_group;
+  hetra_drain_epoch epoch;  // unless it runs inline
   uint64_t sequence;
   hetra_team *team;  // the caller's, or NULL
 } hetra_call;

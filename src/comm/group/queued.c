@@ -2,7 +2,6 @@
 
 #include "comm/net/proxy.h"
 #include "comm/sync/health.h"
-#include "runtime/drain.h"
 
 static bool is_idle(void *context) {
   hetra_group *group = context;
@@ -10,14 +9,14 @@ static bool is_idle(void *context) {
   return ended == atomic_load(&group->work.begun);
 }
 
-void hetra_group_begin_work(hetra_group *group) {
+hetra_drain_epoch hetra_group_begin_work(hetra_group *group) {
   hetra_group_retain(group);
-  hetra_drain_begin_work(hetra_channel_timeout(&group->channel));
   atomic_fetch_add(&group->work.begun, 1);
+  return hetra_drain_begin_work(hetra_channel_timeout(&group->channel));
 }
 
-void hetra_group_end_work(hetra_group *group, hetra_status outcome) {
-  hetra_drain_end_work(outcome);
+void hetra_group_end_work(hetra_group *group, hetra_drain_epoch epoch, hetra_status outcome) {
+  hetra_drain_end_work(epoch, outcome);
   if (outcome != HETRA_OK) atomic_fetch_add(&group->work.failed, 1);
   atomic_fetch_add(&group->work.ended, 1);
   hetra_eventcount_notify(&group->work.event);

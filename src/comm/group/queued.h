@@ -4,10 +4,11 @@
 #define HETRA_COMM_GROUP_QUEUED_H
 
 #include "comm/group/group.h"
+#include "runtime/drain.h"
 
 // The work holds a reference to the group from the first call to the second, which takes a
 // failure with this thread's message.
-void hetra_group_begin_work(hetra_group *group);
-void hetra_group_end_work(hetra_group *group, hetra_status outcome);
+hetra_drain_epoch hetra_group_begin_work(hetra_group *group);
+void hetra_group_end_work(hetra_group *group, hetra_drain_epoch epoch, hetra_status outcome);
 
 #endif
