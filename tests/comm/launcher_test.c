@@ -97,7 +97,7 @@ TEST(the_innermost_launcher_wins) {
   finish_ranks(start_job(&(launch){launchers[1], getpid()}));
 }
 
-static hetra_status create_group(void) {
+static hetra_status create_from_launcher(void) {
   hetra_group *group = NULL;
   hetra_status status = hetra_group_create(NULL, &group);
   assert_int_equal(group != NULL, status == HETRA_OK);
@@ -111,18 +111,18 @@ TEST(a_bad_rank_or_size_is_quoted_with_its_variable) {
   const char *ranks[] = {"2", "-1", "0x1"};
   FOR_EACH (kind, launchers) {
     setenv(kind->size, "2", 1);
-    assert_invalid(create_group(), kind->rank);
+    assert_invalid(create_from_launcher(), kind->rank);
     FOR_EACH (rank, ranks) {
       setenv(kind->rank, *rank, 1);
-      assert_invalid(create_group(), kind->rank, *rank);
+      assert_invalid(create_from_launcher(), kind->rank, *rank);
     }
     setenv(kind->rank, "0", 1);
     FOR_EACH (size, sizes) {
       setenv(kind->size, *size, 1);
-      assert_invalid(create_group(), kind->size, *size);
+      assert_invalid(create_from_launcher(), kind->size, *size);
     }
     setenv(kind->size, "65", 1);
-    assert_invalid(create_group(), "65", "64");
+    assert_invalid(create_from_launcher(), "65", "64");
     unsetenv(kind->rank);
     unsetenv(kind->size);
   }
@@ -138,7 +138,7 @@ TEST(a_job_on_several_hosts_is_told_that_its_ranks_share_no_memory) {
     set_number(kind->rank, 3);
     set_number(kind->size, 4);
     set_number(kind->job, 2);
-    assert_fails(create_group(), HETRA_ERROR_NO_TRANSPORT, kind->job, "share no memory");
+    assert_fails(create_from_launcher(), HETRA_ERROR_NO_TRANSPORT, kind->job, "share no memory");
     unsetenv(kind->size);
     unsetenv(kind->rank);
   }
@@ -154,7 +154,7 @@ TEST(sizes_that_came_together_and_differ_are_both_quoted) {
       // A job of several ranks may be inside a step of Slurm's.
       for (int size = 1; size <= (strstr(second->size, "SLURM") ? 1 : 2); size++) {
         set_number(first->size, size);
-        assert_invalid(create_group(),
+        assert_invalid(create_from_launcher(),
                        FORMATTED("%s is %d but %s is 4", first->size, size, second->size));
       }
       const char *names[] = {first->rank, first->size, second->rank, second->size};
@@ -167,13 +167,13 @@ TEST(a_rank_of_a_job_whose_size_is_unknown_does_not_form_a_group_alone) {
   const char *ranks[] = {"HETRA_RANK", "PMI_RANK", "SLURM_PROCID", "PMIX_RANK", "PALS_RANKID"};
   FOR_EACH (rank, ranks) {
     set_number(*rank, 1);
-    assert_invalid(create_group(), FORMATTED("%s is 1", *rank), "HETRA_WORLD_SIZE");
+    assert_invalid(create_from_launcher(), FORMATTED("%s is 1", *rank), "HETRA_WORLD_SIZE");
     set_number("RANK", 0);
-    assert_invalid(create_group(), "RANK is");
+    assert_invalid(create_from_launcher(), "RANK is");
     set_number("WORLD_SIZE", 1);
-    assert_invalid(create_group(), FORMATTED("WORLD_SIZE is 1 but %s is 1", *rank));
+    assert_invalid(create_from_launcher(), FORMATTED("WORLD_SIZE is 1 but %s is 1", *rank));
     unsetenv(*rank);
-    assert_ok(create_group());
+    assert_ok(create_from_launcher());
     unsetenv("RANK");
     unsetenv("WORLD_SIZE");
   }
@@ -183,7 +183,7 @@ TEST(a_bad_timeout_is_quoted_and_a_good_one_is_used) {
   const char *bad[] = {"soon", "0", "-5", "5s", "1,5", "nan"}, *good[] = {"none", "inf", "1e300"};
   FOR_EACH (timeout, bad) {
     setenv("HETRA_TIMEOUT", *timeout, 1);
-    assert_invalid(create_group(), "HETRA_TIMEOUT", *timeout);
+    assert_invalid(create_from_launcher(), "HETRA_TIMEOUT", *timeout);
   }
   FOR_EACH (timeout, good) {
     setenv("HETRA_TIMEOUT", *timeout, 1);
@@ -193,5 +193,5 @@ TEST(a_bad_timeout_is_quoted_and_a_good_one_is_used) {
   set_number("RANK", 0);
   set_number("WORLD_SIZE", 2);
   set_number("HETRA_JOB", getpid());
-  assert_fails(create_group(), HETRA_ERROR_TIMEOUT, "rank 1");
+  assert_fails(create_from_launcher(), HETRA_ERROR_TIMEOUT, "rank 1");
 }
