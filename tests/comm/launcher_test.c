@@ -62,18 +62,6 @@ TEST(each_launchers_variables_form_a_group_and_keep_two_jobs_apart) {
   }
 }
 
-static void launch_an_unnamed_job(void *unused) {
-  (void)unused;
-  finish_ranks(start_job(&(launch){{"RANK", "WORLD_SIZE"}, getpid()}));
-}
-
-TEST(jobs_without_a_name_are_told_apart_by_their_launching_process) {
-  pid_t first = start_process(launch_an_unnamed_job, NULL);
-  pid_t second = start_process(launch_an_unnamed_job, NULL);
-  assert_process_succeeds(first);
-  assert_process_succeeds(second);
-}
-
 static void join_as_a_grandchild(void *self) {
   join_from_variables(self);
   leave_group(self);
@@ -105,6 +93,18 @@ static hetra_status create_from_launcher(void) {
   return status;
 }
 
+TEST(a_job_that_no_variable_names_is_refused_since_it_could_meet_another) {
+  FOR_EACH (kind, launchers) {
+    set_number(kind->rank, 0);
+    set_number(kind->size, 2);
+    assert_invalid(create_from_launcher(), "HETRA_JOB");
+    set_number(kind->size, 1);
+    assert_ok(create_from_launcher());
+    unsetenv(kind->rank);
+    unsetenv(kind->size);
+  }
+}
+
 TEST(a_bad_rank_or_size_is_quoted_with_its_variable) {
   const char *sizes[] = {"0",   "-1",  "two",        "2x",
                          "2 2", "2.0", "4294967298", "99999999999999999999"};
@@ -121,6 +121,7 @@ TEST(a_bad_rank_or_size_is_quoted_with_its_variable) {
       setenv(kind->size, *size, 1);
       assert_invalid(create_from_launcher(), kind->size, *size);
     }
+    setenv("HETRA_JOB", "large", 1);
     setenv(kind->size, "65", 1);
     assert_invalid(create_from_launcher(), "65", "64");
     unsetenv(kind->rank);

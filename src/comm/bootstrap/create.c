@@ -202,6 +202,12 @@ hetra_status hetra_group_create(const hetra_group_options *options, hetra_group 
   if (info.size == 1 || !(spread || is_nameless || names_its_host(options))) {
     return create_on_one_host(info, options, group);
   }
+  if (is_nameless && !spread && !hetra_config_text("PMI_FD")) {
+    return HETRA_INVALID(
+        "no variable tells this job of %d ranks from others on the host; give its ranks a "
+        "HETRA_JOB of their own, or with RANK and WORLD_SIZE a MASTER_PORT",
+        info.size);
+  }
   hetra_transport transport;
   hetra_status status = connect((hetra_transport_request){.size = info.size}, options, &transport);
   if (status == HETRA_OK) return hetra_group_create_with_transport(&transport, options, group);

@@ -132,13 +132,13 @@ static hetra_status check_choice(int chosen, int32_t size, launcher_set innermos
 
 // ---- Which job
 
-// The launcher's process id. MPICH's launcher is at the far end of PMI_FD, even when a wrapper
-// script is the parent. 0 if it is in another PID namespace.
+// MPICH's launcher names no job, but each job has its own, at the far end of PMI_FD. Not positive
+// if there is none, or if it is in another PID namespace. A parent would not do: it may start two
+// jobs.
 static int32_t launching_process(void) {
   int32_t descriptor = -1;
   hetra_ignore(hetra_config_integer("PMI_FD", 0, INT32_MAX, &descriptor));
-  int32_t process = descriptor >= 0 ? hetra_socket_peer(descriptor) : -1;
-  return process >= 0 ? process : hetra_parent_process_id();
+  return descriptor >= 0 ? hetra_socket_peer(descriptor) : -1;
 }
 
 static hetra_address within_text(hetra_address outer, const char *text) {
@@ -156,7 +156,7 @@ static hetra_address address_of(const launcher *kind) {
   }
   if (is_named) return address;
   int32_t process = launching_process();
-  if (!process) return (hetra_address){0};
+  if (process <= 0) return (hetra_address){0};
   uint64_t identity = hetra_process_identity(process);
   return hetra_address_within(address, &identity, sizeof identity);
 }
