@@ -42,7 +42,6 @@ static uint64_t seal_of(const hetra_header *header) {
 }
 
 void hetra_frame_seal(hetra_frame *frame) {
-  assert(frame->header.kind != HETRA_FRAME_CLOSE);
   frame->header.stamp = (hetra_stamp)STAMP;
   frame->seal = seal_of(&frame->header);
 }
