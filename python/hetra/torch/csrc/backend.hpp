@@ -263,7 +263,8 @@ class Backend : public c10d::Backend {
   // ---- The group
 
   const std::string getBackendName() const override { return communicator_->name; }
-  void setSequenceNumberForGroup() {}  // an override, in the versions that call it
+  // An override only in the versions of PyTorch that call it.
+  void setSequenceNumberForGroup() {}  // NOLINT(clang-diagnostic-inconsistent-missing-override)
   uint64_t getSequenceNumberForGroup() override { return communicator_->collectives_made; }
 
   c10::intrusive_ptr<Options> getBackendOptions() override {

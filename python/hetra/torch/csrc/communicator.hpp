@@ -123,8 +123,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
    private:
     void on_future_asked() override { owner_->reserve(reservation_); }
 
-    void post_callbacks(std::function<void()> job) override {
-      owner_->callbacks.post([this, job = std::move(job)] {  // the job holds a reference
+    void post_callbacks(const std::function<void()> &job) override {
+      owner_->callbacks.post([this, job] {  // the job holds a reference
         owner_->run_callbacks(reservation_, job);
       });
     }
@@ -157,7 +157,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
           HETRA_ERROR_INVALID_STATE, "a future's callback on rank ", rank,
           " made a collective after it had blocked for so long that later ones overtook it");
       hetra_group_abort(group(), error.what());
-      throw error;
+      throw Error(error);
     }
     // Posted first, so that a failure to post leaves nothing queued; the lock holds the job back.
     progress.post([self = shared_from_this()] { self->make_progress(); });

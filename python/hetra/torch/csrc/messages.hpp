@@ -46,9 +46,8 @@ class Message : public Work {
   bool wait(std::chrono::milliseconds limit) override {
     Seconds timeout = limit > kNoTimeout ? limit : owner_->timeout();
     if (await(timeout)) return end_wait();
-    Error error = timed_out(timeout);
-    expire(*owner_, error);
-    throw error;
+    expire(*owner_, timed_out(timeout));
+    throw timed_out(timeout);
   }
 
   int sourceRank() const override {
@@ -117,9 +116,7 @@ class Message : public Work {
         });
   }
 
-  void post_callbacks(std::function<void()> job) override {
-    owner_->callbacks.post(std::move(job));
-  }
+  void post_callbacks(const std::function<void()> &job) override { owner_->callbacks.post(job); }
 
   Error timed_out(Seconds timeout) const {
     std::string peer = peer_ == HETRA_ANY_SOURCE ? "any rank" : c10::str("rank ", peer_);

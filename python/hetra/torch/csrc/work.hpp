@@ -76,7 +76,7 @@ class Work : public c10d::Work {
   virtual void on_future_asked() {}
 
   // Hands another thread the job that sets the future, and so runs its callbacks.
-  virtual void post_callbacks(std::function<void()> job) { job(); }
+  virtual void post_callbacks(const std::function<void()> &job) { job(); }
 
   // Whether the work is complete within `slice`.
   bool await_completion(Seconds slice) {
