@@ -128,7 +128,8 @@ def beside_another(rank):
     ]
     assert summed(torch.ones(1)).item() == 4
     assert isinstance(world, hetra.torch.ProcessGroup)
-    assert not isinstance(other := dist.new_group(backend="gloo"), hetra.torch.ProcessGroup)
+    other = dist.new_group(backend="gloo")
+    assert not isinstance(other, hetra.torch.ProcessGroup)
     dist.barrier(other)  # gloo fails to connect if a rank leaves at once
 
 
